@@ -1,0 +1,29 @@
+"""Sizes past which input is refused, before anything is allocated."""
+
+from lstmdbg.errors import LstmdbgError
+
+GIB = 2**30
+
+MODEL_BYTES = 16 * GIB  # parameters, optimizer state and one iteration's tape
+FILE_BYTES = 8 * GIB  # a file that is read whole, once unpacked; .npy files are mapped and have no limit
+TABLE_BYTES = 2 * GIB
+SCENARIO_BYTES = 16 * 2**20
+COMMAND_CHARACTERS = 10_000
+EXPRESSION_DEPTH = 100
+RESULT_ELEMENTS = 200_000_000
+INTEGER_BITS = 4096
+SOURCE_DEPTH = 16
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def check_bytes(what: str, size: float, limit: int, advice: str = "") -> None:
+    if size > limit:
+        problem = f"{what} would take {format_bytes(size)}, over the limit of {format_bytes(limit)}"
+        raise LstmdbgError(f"{problem}; {advice}" if advice else problem)

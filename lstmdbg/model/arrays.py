@@ -1,0 +1,50 @@
+"""The array type, and the matrix products that the passes spend their time in."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+_COLUMNS_PER_PRODUCT = 1024
+
+
+def widened(array: Array) -> Array:
+    """float16 has no BLAS; like a GPU, accumulate its products in float32 and round the result."""
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def times(matrix: Array, batch: int) -> Callable[[Array, Array], object]:
+    """The function `(columns, out)` that writes `matrix @ columns`, for use at every step."""
+    if matrix.dtype == np.float16:
+        wide = widened(matrix)
+        return lambda columns, out: np.copyto(out, wide @ widened(columns))
+    return partial(np.dot, np.ascontiguousarray(matrix))
+
+
+def sum_of_outer_products(left: Array, right: Array) -> Array:
+    """The sum over time of `left[t] @ right[t].T`, in stretches whose transposed copies stay in the cache."""
+    steps = max(1, _COLUMNS_PER_PRODUCT // left.shape[2])
+
+    def flat(array: Array, start: int) -> Array:
+        return widened(array[start : start + steps].swapaxes(0, 1).reshape(array.shape[1], -1))
+
+    total = flat(left, 0) @ flat(right, 0).T
+    for start in range(steps, len(left), steps):
+        total += flat(left, start) @ flat(right, start).T
+    return total
+
+
+def norm(array: Array) -> float:
+    """The Euclidean norm of all elements; finite whenever the true norm is."""
+    flat = widened(array).ravel("K")
+    squares = float(np.dot(flat, flat))
+    if 1e-30 < squares < np.inf or not flat.size:
+        return squares**0.5
+    largest = float(np.abs(flat).max())
+    if not 0 < largest < np.inf:
+        return largest
+    return largest * float(np.linalg.norm(flat.astype(np.float64) / largest))

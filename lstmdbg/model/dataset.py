@@ -1,0 +1,63 @@
+"""The samples that a run goes through."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmdbg.model.arrays import Array
+
+
+def locate_in_arrays(role: str, sample: int, t: int, feature: int) -> str:
+    return f"{role}: sample {sample}, step {t}, feature {feature}"
+
+
+@dataclass(frozen=True, eq=False)
+class Upstream:
+    """Gradients from outside, in place of targets and a loss."""
+
+    dy: Array  # shaped like y_pred, over all samples
+    dh_n: Sequence[Array] | None = None  # on each cell's final state, (samples, units)
+    dc_n: Sequence[Array] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Arrays may be memory maps or strided windows, of any numeric type: only one batch is ever copied."""
+
+    x: Array  # (samples, time, features), or token ids (samples, time)
+    y: Array | None = None  # shaped like y_pred over all samples; class ids lack the last axis
+    lengths: Array | None = None  # (samples,)
+    mask: Array | None = None  # (samples, time), true at real steps; may have gaps
+    mask_value: float | None = None
+    h0: Sequence[Array] | None = None  # for each cell, (samples, units)
+    c0: Sequence[Array] | None = None
+    upstream: Upstream | None = None
+    features: Sequence[str] = ()  # names of the input columns, where they have names
+    target_names: Sequence[str] = ()
+    vocabulary: Sequence[str] = ()  # the text of each token id
+    locate: Callable[[str, int, int, int], str] = locate_in_arrays  # where a value of "data" or "targets" came from
+
+    @property
+    def samples(self) -> int:
+        return len(self.x)
+
+    @property
+    def steps(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.x.ndim == 2
+
+    def real_steps(self, rows: Array | slice) -> Array | None:
+        """(batch, time), false at padding; None when nothing can be padding."""
+        masks = []
+        if self.mask is not None:
+            masks.append(self.mask[rows])
+        if self.lengths is not None:
+            masks.append(np.arange(self.steps) < self.lengths[rows, None])
+        if self.mask_value is not None:
+            x = np.atleast_3d(self.x[rows])
+            masks.append(~(np.isnan(x) if np.isnan(self.mask_value) else x == self.mask_value).all(axis=2))
+        return np.logical_and.reduce(masks) if masks else None

@@ -1,0 +1,76 @@
+"""A network, its data and a tape: begins any iteration from the state before it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.dataset import Dataset
+from lstmdbg.model.iteration import Iteration, Override
+from lstmdbg.model.network import Network
+from lstmdbg.model.parameters import Layout, Parameters
+from lstmdbg.model.schedule import Schedule
+from lstmdbg.model.tape import Tape
+from lstmdbg.model.training import State, Training
+
+_SHUFFLE_STREAM = 1
+
+
+class Engine:
+    """Randomness is a function of the seed and the iteration, so any iteration can be run again, bit for bit."""
+
+    def __init__(self, network: Network, dataset: Dataset, dtype: Any) -> None:
+        self.network, self.dataset, self.dtype = network, dataset, np.dtype(dtype)
+        self.layout = Layout(network)
+        self.initial = State(self.layout.pack(dtype))
+        self.gradients = Parameters(self.layout, np.zeros(self.layout.size, dtype))
+        self.trains = dataset.y is not None
+        self.has_backward = self.trains or dataset.upstream is not None
+        self._schedules = {
+            clips: Schedule(network, dataset.steps, self.has_backward, ops if self.trains else ())
+            for clips, ops in ((False, ("update",)), (True, ("clip", "update")))
+        }
+        self._tapes: dict[int, Tape] = {}
+        self._order: tuple[tuple[int, int], Array] | None = None
+
+    def begin(self, number: int, state: State, training: Training, overrides: Sequence[Override] = ()) -> Iteration:
+        return Iteration(self, number, state, training, overrides)
+
+    def train(self, training: Training) -> Iterator[Iteration]:
+        """A plain run from the initial weights: each iteration, finished."""
+        state = self.initial
+        for number in range(self.length(training)):
+            iteration = self.begin(number, state, training)
+            state = iteration.finish()
+            yield iteration
+
+    def schedule(self, training: Training) -> Schedule:
+        return self._schedules[training.clips]
+
+    def tape(self, batch: int) -> Tape:
+        if batch not in self._tapes:
+            self._tapes[batch] = Tape(self.network, self.dataset.steps, batch, self.dtype)
+        return self._tapes[batch]
+
+    def batches(self, training: Training) -> int:
+        """Iterations in an epoch; the last batch may be short."""
+        return -(-self.dataset.samples // training.batch)
+
+    def length(self, training: Training) -> int:
+        by_epochs = training.epochs and training.epochs * self.batches(training)
+        return min(limit for limit in (by_epochs, training.iterations) if limit)
+
+    def carries_state(self, number: int, training: Training) -> bool:
+        return training.stateful and (number + 1) % self.batches(training) != 0
+
+    def rows(self, number: int, training: Training) -> Array | slice:
+        """Which samples make up an iteration's batch."""
+        epoch, batch = divmod(number, self.batches(training))
+        rows = slice(batch * training.batch, min((batch + 1) * training.batch, self.dataset.samples))
+        if not training.shuffle:
+            return rows
+        if self._order is None or self._order[0] != (training.seed, epoch):
+            random = np.random.default_rng([training.seed, _SHUFFLE_STREAM, epoch])
+            self._order = (training.seed, epoch), random.permutation(self.dataset.samples)
+        return self._order[1][rows]

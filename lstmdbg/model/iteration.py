@@ -1,0 +1,197 @@
+"""One iteration: the passes chained into a single stream of ops, run as far as asked."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lstmdbg.model import optimizers
+from lstmdbg.model.arrays import Array, norm
+from lstmdbg.model.backward import backward, weight_gradients
+from lstmdbg.model.forward import forward
+from lstmdbg.model.head import Head
+from lstmdbg.model.layers import hand_gradient_down, layer_output
+from lstmdbg.model.parameters import Parameters
+from lstmdbg.model.schedule import START
+from lstmdbg.model.training import State, Training
+
+if TYPE_CHECKING:
+    from lstmdbg.model.engine import Engine
+
+_DROPOUT_STREAM = 2
+
+
+class Override(NamedTuple):
+    """A change to the tape, made right after the op at `after` (or START) has run."""
+
+    after: int
+    apply: Callable[["Iteration"], object]
+
+
+class Iteration:
+    """It borrows its engine's tape, and is valid until that engine begins another iteration."""
+
+    clipped: Parameters
+    updated: Parameters
+
+    def __init__(
+        self, engine: "Engine", number: int, state: State, training: Training, overrides: Sequence[Override] = ()
+    ) -> None:
+        self.engine, self.number, self.state, self.training = engine, number, state, training
+        self.network, self.dataset = engine.network, engine.dataset
+        self.schedule = engine.schedule(training)
+        self.rows = engine.rows(number, training)
+        self.inputs = self.dataset.x[self.rows]
+        self.batch = len(self.inputs)
+        self.tape = engine.tape(self.batch)
+        self.mask = self.dataset.real_steps(self.rows)
+        self.head = Head(self.network, self.mask)
+        self.parameters = Parameters(engine.layout, state.parameters.copy() if overrides else state.parameters)
+        self.gradients = engine.gradients
+        self.dropout_masks: dict[int, Array] = {}  # by layer, (time, inputs, batch), already scaled
+        self.overlays: dict[tuple[str, int], list[tuple[int, Array, Array]]] = {}  # edits of derived tensors
+        self.has_overrides = bool(overrides)
+        self.done = START
+        self._moments = state.moments
+        self._pending = deque(sorted(overrides, key=lambda override: override.after))
+        self._ops = chain.from_iterable(self._passes())
+        with np.errstate(all="ignore"):
+            self._load()
+        self.advance(START)
+
+    def advance(self, index: int) -> None:
+        """Run up to and including the op at `index`."""
+        with np.errstate(all="ignore"):
+            while self._pending and self._pending[0].after <= index:
+                override = self._pending.popleft()
+                self._pull(override.after)
+                override.apply(self)
+            self._pull(index)
+
+    def finish(self) -> State:
+        """Run to the end, and return what the next iteration starts from."""
+        self.advance(self.schedule.last)
+        carried: tuple[tuple[Array, Array], ...] = ()
+        if self.engine.carries_state(self.number, self.training):
+            carried = tuple((tape.h[-1].copy(), tape.c[-1].copy()) for tape in self.tape.cells)
+        parameters = self.updated if self.engine.trains else self.parameters
+        return State(parameters.flat, self._moments, carried)
+
+    @cached_property
+    def grad_norm(self) -> float:
+        """Before clipping. It must not be read until the last dW is there."""
+        with np.errstate(all="ignore"):
+            return norm(self.gradients.flat)
+
+    def _pull(self, index: int) -> None:
+        if index > self.done:
+            next(islice(self._ops, index - self.done - 1, None))
+            self.done = index
+
+    def _load(self) -> None:
+        dataset = self.dataset
+        if dataset.y is not None:
+            y_true = dataset.y[self.rows]
+            has_class_ids = y_true.ndim < (3 if self.head.all_steps else 2)
+            self.y_true = np.array(y_true, None if has_class_ids else self.engine.dtype)
+        for lane, tape in enumerate(self.tape.cells):
+            tape.edited = {}
+            if self.mask is not None:
+                tape.set_mask(self.mask.T)
+            for part, (slot, given) in enumerate([(tape.h_prev, dataset.h0), (tape.c_prev, dataset.c0)]):
+                if self.state.carried:
+                    slot[0] = self.state.carried[lane][part][:, : self.batch]
+                else:
+                    slot[0] = 0 if given is None else given[lane][self.rows].T
+
+    def _passes(self) -> Iterator[Iterator[str] | tuple[str]]:
+        """Each pass or single op in turn; chaining them spares the cells' ops a trip through this generator."""
+        layers = list(enumerate(zip(self.network.layers, self.tape.layers, strict=True)))
+        parameters, head, cells = self.parameters, self.head, self.tape.cells
+        final = self.network.readout == "final"
+
+        def weights(lane: int) -> tuple[Array, Array | None, Array | None]:
+            return parameters["W", lane], parameters.get("peepholes", lane), parameters.get("W_proj", lane)
+
+        signal = self._embedded()
+        for depth, (layer, tapes) in layers:
+            if depth and self.training.dropout:
+                signal = signal * self._draw_dropout_mask(depth, signal.shape)
+            if self.mask is not None:  # whatever fills the padding, even NaN, must not reach dW
+                signal = np.where(self.mask.T[:, None], signal, 0)
+            for tape in tapes:
+                tape.x[...] = tape.in_time(signal)
+                yield forward(tape, *weights(cells.index(tape)))
+            signal = layer_output(layer, tapes, final and depth == len(layers) - 1)
+        head.predict(signal, parameters)
+        yield ("y_pred",)
+
+        if self.dataset.upstream is not None:
+            head.take_gradient(self.dataset.upstream.dy[self.rows])
+        else:
+            head.score(self.training.loss, self.y_true)
+        yield ("loss",)
+        head.finish_gradient()
+        yield ("dy_pred",)
+
+        gradient = head.backward(parameters, self.gradients)
+        self._load_final_state_gradients()
+        for depth, (layer, tapes) in reversed(layers):
+            hand_gradient_down(layer, tapes, gradient, final and depth == len(layers) - 1)
+            for tape in reversed(tapes):
+                lane = cells.index(tape)
+                yield backward(tape, *weights(lane))
+                weight_gradients(tape, self.gradients, lane)
+                if tape is tapes[0] and tape.dx is not None:
+                    gradient = self._gradient_below(depth)
+                yield ("dW",)
+
+        applied = self.gradients
+        if self.training.clips:
+            clipped = optimizers.clip(applied.flat, self.grad_norm, self.training)
+            applied = self.clipped = Parameters(applied.layout, clipped)
+            yield ("clip",)
+        moved, self._moments = optimizers.update(parameters.flat, applied.flat, self._moments, self.training)
+        self.updated = Parameters(parameters.layout, moved)
+        yield ("update",)
+
+    def _embedded(self) -> Array:
+        """The first layer's input, (time, features, batch)."""
+        inputs = self.inputs
+        if self.dataset.has_tokens:
+            table = self.parameters.get("W_embed")
+            inputs = inputs[..., None] == np.arange(self.network.inputs) if table is None else table[self._token_ids]
+        return inputs.transpose(1, 2, 0)
+
+    @property
+    def _token_ids(self) -> Array:
+        return self.inputs if self.mask is None else np.where(self.mask, self.inputs, 0)
+
+    def _draw_dropout_mask(self, depth: int, shape: tuple[int, ...]) -> Array:
+        random = np.random.default_rng([self.training.seed, _DROPOUT_STREAM, self.number, depth])
+        kept = random.random(shape, np.float32) >= self.training.dropout
+        self.dropout_masks[depth] = kept * self.engine.dtype.type(1 / (1 - self.training.dropout))
+        return self.dropout_masks[depth]
+
+    def _load_final_state_gradients(self) -> None:
+        upstream = self.dataset.upstream
+        dh_n, dc_n = (None, None) if upstream is None else (upstream.dh_n, upstream.dc_n)
+        for lane, tape in enumerate(self.tape.cells):
+            tape.dh_next[-1] = 0 if dh_n is None else dh_n[lane][self.rows].T
+            tape.dc_next[-1] = 0 if dc_n is None else dc_n[lane][self.rows].T
+
+    def _gradient_below(self, depth: int) -> Array:
+        """The gradient on a layer's input; below the first layer it goes into the embedding."""
+        tapes = self.tape.layers[depth]
+        shares = [tape.in_time(tape.past_edits("x", tape.dx)) for tape in tapes if tape.dx is not None]
+        gradient = sum(shares[1:], shares[0])
+        if depth in self.dropout_masks:
+            gradient = gradient * self.dropout_masks[depth]
+        if depth == 0:
+            dW_embed = self.gradients["W_embed", 0]
+            dW_embed[...] = 0
+            np.add.at(dW_embed, self._token_ids, gradient.transpose(2, 0, 1))
+        return gradient

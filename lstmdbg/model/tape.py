@@ -1,0 +1,106 @@
+"""The tape: one preallocated slot for the result of every op of an iteration.
+
+A cell's arrays are `(step, units, batch)`, so that each gate of a frame is contiguous. Steps are in the order that the
+cell runs them: step 0 of a reverse cell is the last `t`.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.model.activations import side_by_side
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import Cell, Network
+from lstmdbg.model.parameters import STORED_GATES, gate_rows
+
+_VIEW_BYTES_PER_FRAME = 4000
+
+
+def cell_tape_bytes(inputs: int, hidden: int, steps: int, batch: int, itemsize: int) -> int:
+    """An estimate, for refusing a model before allocating it."""
+    return steps * ((23 * hidden + 2 * inputs) * batch * itemsize + _VIEW_BYTES_PER_FRAME)
+
+
+class CellTape:
+    def __init__(self, cell: Cell, steps: int, batch: int, dtype: Any, passes_dx: bool) -> None:
+        def slots(units: int, extra: int = 0) -> Array:
+            return np.zeros((steps + extra, units, batch), dtype)
+
+        hidden, outputs, width = cell.hidden, cell.outputs, cell.W.shape[1]
+        self.cell, self.steps, self.batch = cell, steps, batch
+        self.gate_activation = side_by_side([cell.activations[gate] for gate in "ofi"], hidden)
+
+        # A step's h is the next step's h_prev: both are one slot of [h_prev, x, 1]. The same goes for c.
+        hx, c = slots(width + len(cell.biases), extra=1), slots(hidden, extra=1)
+        hx[:, width:] = 1
+        self.hx, self.x = hx[:-1], hx[:-1, outputs:width]
+        self.h_prev, self.h = hx[:-1, :outputs], hx[1:, :outputs]
+        self.c_prev, self.c = c[:-1], c[1:]
+        self.z, self.gates, self.dz = slots(4 * hidden), slots(4 * hidden), slots(4 * hidden)
+        self.z_o, self.z_f, self.z_i, self.z_g = self._by_gate(self.z)
+        self.o_gate, self.f_gate, self.i_gate, self.g_gate = self._by_gate(self.gates)
+        self.dz_o, self.dz_f, self.dz_i, self.dz_g = self._by_gate(self.dz)
+        self.c_keep, self.c_write, self.c_act = slots(hidden), slots(hidden), slots(hidden)
+        self.dh, self.dc = slots(outputs), slots(hidden)
+
+        # Without peepholes or a projection, their tensors are the plain ones.
+        self.z_peep = self.z_o if cell.peepholes is None else slots(hidden)
+        self.h_cell = self.h if cell.projection is None else slots(hidden)
+        self.dh_cell = self.dh if cell.projection is None else slots(hidden)
+
+        # The extra slots hold the gradients on the final state. dx is computed only if something lies below.
+        dhx, dc = slots(width if passes_dx else outputs, extra=1), slots(hidden, extra=1)
+        self.dhx, self.dx = dhx[:-1], dhx[:-1, outputs:] if passes_dx else None
+        self.dh_prev, self.dh_next = dhx[:-1, :outputs], dhx[1:, :outputs]
+        self.dc_prev, self.dc_next = dc[:-1], dc[1:]
+
+        self.mask: Array = np.ones((steps, batch), bool)
+        self.padding: list[Array | None] = [None] * steps  # for each step, the padded samples if there are any
+        self.has_padding = False
+        self.edited: dict[str, Array] = {}  # for each edited tensor, which elements
+
+    def _by_gate(self, stacked: Array) -> list[Array]:
+        return [stacked[:, gate_rows(gate, self.cell.hidden)] for gate in STORED_GATES]
+
+    def in_time(self, array: Array) -> Array:
+        """Turn step order into time order, or back."""
+        return array[::-1] if self.cell.reverse else array
+
+    def set_mask(self, mask: Array) -> None:
+        self.mask = self.in_time(mask)
+        padded = ~self.mask
+        self.padding = [None] * self.steps
+        for step in np.flatnonzero(padded.any(axis=1)):
+            self.padding[step] = padded[step]
+        self.has_padding = bool(padded.any())
+
+    def past_edits(self, name: str, gradient: Array, steps: int | slice = slice(None)) -> Array:
+        """The part of a tensor's gradient that flows on: an edited element is a constant, and stops it."""
+        return np.where(self.edited[name][steps], 0, gradient) if name in self.edited else gradient
+
+    # Slicing costs as much as a small op, so each frame's views are made once.
+
+    @cached_property
+    def forward_frames(self) -> list[tuple[Any, ...]]:
+        ofi = np.s_[:, : 3 * self.cell.hidden]
+        gates = self.z[ofi], self.z_g, self.gates[ofi], self.f_gate, self.i_gate, self.g_gate, self.o_gate
+        state = self.c_prev, self.c_keep, self.c_write, self.c, self.c_act, self.h_cell
+        return list(zip(range(self.steps), self.hx, self.z, *gates, *state, strict=True))
+
+    @cached_property
+    def backward_frames(self) -> list[tuple[Any, ...]]:
+        state = self.dh_next, self.dh, self.dh_cell, self.dc_next, self.dc
+        gates = self.dz, self.dz_o, self.dz_f, self.dz_i, self.dz_g
+        return list(zip(range(self.steps), *state, *gates, self.dc_prev, self.dhx, strict=True))
+
+
+class Tape:
+    """The tapes of all cells, for one batch size."""
+
+    def __init__(self, network: Network, steps: int, batch: int, dtype: Any) -> None:
+        self.layers = [
+            [CellTape(cell, steps, batch, dtype, depth > 0 or network.embedding is not None) for cell in layer.cells]
+            for depth, layer in enumerate(network.layers)
+        ]
+        self.cells = [cell for layer in self.layers for cell in layer]

@@ -1,0 +1,54 @@
+"""How a run trains, and what passes from one iteration to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lstmdbg.model.arrays import Array
+
+
+@dataclass(frozen=True)
+class Training:
+    """The settings of the same names, with every default filled in."""
+
+    loss: str = "mse"
+    optimizer: str = "sgd"
+    lr: float = 0.01
+    momentum: float = 0.0
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    clip: float | None = None
+    clip_value: float | None = None
+    dropout: float = 0.0
+    batch: int = 1
+    epochs: int | None = 1  # the run ends at `epochs` or `iterations`, whichever comes first; one is always set
+    iterations: int | None = None
+    shuffle: bool = False
+    stateful: bool = False
+    seed: int = 0
+
+    @property
+    def clips(self) -> bool:
+        return self.clip is not None or self.clip_value is not None
+
+
+@dataclass(frozen=True)
+class Moments:
+    """An optimizer's memory."""
+
+    optimizer: str = ""
+    steps: int = 0
+    buffers: Mapping[str, Array] = field(default_factory=dict)
+
+
+class State(NamedTuple):
+    """All that an iteration needs from those before it. Its arrays are never written, so it is also a keyframe."""
+
+    parameters: Array
+    moments: Moments = Moments()
+    carried: tuple[tuple[Array, Array], ...] = ()  # each cell's final h and c, (units, batch)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.parameters, *self.moments.buffers.values(), *(part for pair in self.carried for part in pair)]
+        return sum(array.nbytes for array in arrays)

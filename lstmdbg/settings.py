@@ -1,0 +1,119 @@
+"""Every setting, defined once for the command line, the `open` command and Python keywords.
+
+This module imports no NumPy, so that `--help` is quick.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from lstmdbg.errors import LstmdbgError, did_you_mean
+
+Settings = Mapping[str, Any]
+"""Checked values of the settings that the user gave. One that was not given is absent."""
+
+PATH = click.Path()
+SIZE = click.IntRange(min=1, max=2**62)
+COUNT = click.IntRange(min=0, max=2**62)
+NOT_NEGATIVE = click.FloatRange(min=0)
+POSITIVE = click.FloatRange(min=0, min_open=True)
+
+
+def one_of(*choices: str) -> "click.Choice[str]":
+    return click.Choice(choices, case_sensitive=False)
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    group: str
+    type: Any
+    help: str
+    live: bool = False  # `set` can change it during a run
+    objects: bool = False  # from Python it also takes arrays or functions, which their reader checks
+
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if self.objects and not isinstance(value, str):
+            return value
+        if self.type is click.STRING and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        text = str(value)
+        if isinstance(self.type, click.Choice) and text.lower() not in self.type.choices:
+            choices = self.type.choices
+            raise LstmdbgError(f"{self.name} is one of {', '.join(choices)}, not {text!r}{did_you_mean(text, choices)}")
+        try:
+            converted = self.type.convert(text, None, None)
+        except (click.BadParameter, ValueError) as error:
+            raise LstmdbgError(f"{self.name}: {str(error).replace(' range.', '').rstrip('.')}") from None
+        if isinstance(converted, float) and not math.isfinite(converted) and self.name != "mask_value":
+            raise LstmdbgError(f"{self.name} must be a finite number, not {text}")
+        return converted
+
+
+_ALL = [
+    Setting("weights", "Source", PATH, "PyTorch, safetensors, npz, Keras or ONNX file.", objects=True),
+    Setting("module", "Source", click.STRING, "Which LSTM, where the file holds several."),
+    Setting("task", "Source", one_of("sine", "adding", "copy"), "Bundled data; sine when nothing else is given."),
+    Setting("data", "Source", PATH, "Array (samples, time, features), token ids, table or text.", objects=True),
+    Setting("targets", "Source", PATH, "Array of targets; without them arrays run forward only.", objects=True),
+    Setting("lengths", "Source", PATH, "Array of each sample's real steps; the rest is padding.", objects=True),
+    Setting("mask_value", "Source", click.FLOAT, "A step whose features all equal this is padding."),
+    Setting("h0", "Source", PATH, "Initial h, (layers × directions, samples, units).", objects=True),
+    Setting("c0", "Source", PATH, "Initial c, shaped like h0.", objects=True),
+    Setting("columns", "Tables", click.STRING, "Input columns, comma-separated. Default: all numeric ones."),
+    Setting("target", "Tables", click.STRING, "Columns to predict in the next row. Default: the inputs."),
+    Setting("window", "Tables", SIZE, "Steps in a sample of a table, a text or a task."),
+    Setting("stride", "Tables", SIZE, "Rows between the starts of two windows. Default: 1."),
+    Setting("scale", "Tables", one_of("none", "standard", "minmax"), "Scale each column. Default: none."),
+    Setting("missing", "Tables", one_of("keep", "drop", "interpolate"), "Rows with gaps. Default: keep."),
+    Setting("decimal", "Tables", one_of("point", "comma"), "The decimal mark, where a table leaves it in doubt."),
+    Setting("hidden", "Model", click.STRING, "Units; a list such as 64,32 gives each layer's. Default: 32."),
+    Setting("layers", "Model", SIZE, "Stacked layers. Default: 1."),
+    Setting("bidirectional", "Model", click.BOOL, "Run each layer in both directions."),
+    Setting("reverse", "Model", click.BOOL, "Run each layer from the last step to the first."),
+    Setting("projection", "Model", COUNT, "Project h down to this many units."),
+    Setting("peepholes", "Model", click.BOOL, "Let the gates see the cell."),
+    Setting("bias", "Model", click.BOOL, "Give the gates a bias. Default: on."),
+    Setting("embedding", "Model", SIZE, "Size of the embedding of token ids. Default: one-hot."),
+    Setting("dropout", "Model", click.FloatRange(0, 1, max_open=True), "Dropout between layers.", live=True),
+    Setting("activation", "Model", click.STRING, "Of g and c: tanh, relu, swish, ... or g:relu,c:tanh.", objects=True),
+    Setting("gate_activation", "Model", click.STRING, "Of f, i, o: sigmoid, ... or f:hard_sigmoid.", objects=True),
+    Setting("head", "Model", one_of("none", "linear", "relu", "sigmoid", "softmax"), "The output layer."),
+    Setting("readout", "Model", one_of("all", "last", "final"), "What the head reads. Default: fits the targets."),
+    Setting("init", "Model", one_of("xavier", "orthogonal", "torch", "he", "normal"), "Default: xavier."),
+    Setting("forget_bias", "Model", click.FLOAT, "Added to a fresh model's forget bias. Default: 0."),
+    Setting("dtype", "Model", one_of("float16", "float32", "float64"), "Default: the weights', else float64."),
+    Setting("loss", "Training", one_of("mse", "sse", "bce", "ce"), "sse is half the summed squares."),
+    Setting("optimizer", "Training", one_of("sgd", "adam", "rmsprop"), "As in PyTorch.", live=True),
+    Setting("lr", "Training", NOT_NEGATIVE, "Learning rate.", live=True),
+    Setting("momentum", "Training", NOT_NEGATIVE, "For sgd and rmsprop. Default: 0.", live=True),
+    Setting("eps", "Training", NOT_NEGATIVE, "For adam and rmsprop. Default: 1e-8.", live=True),
+    Setting("weight_decay", "Training", NOT_NEGATIVE, "L2 penalty. Default: 0.", live=True),
+    Setting("clip", "Training", POSITIVE, "Clip the gradient's global norm to this.", live=True),
+    Setting("clip_value", "Training", POSITIVE, "Clip each element of the gradient to ± this.", live=True),
+    Setting("batch", "Training", SIZE, "Samples in an iteration."),
+    Setting("epochs", "Training", SIZE, "Passes over the data.", live=True),
+    Setting("iterations", "Training", SIZE, "End after this many batches.", live=True),
+    Setting("shuffle", "Training", click.BOOL, "Shuffle the samples each epoch. Default: off.", live=True),
+    Setting("stateful", "Training", click.BOOL, "Carry h and c from batch to batch within an epoch.", live=True),
+    Setting("seed", "Training", COUNT, "Seeds weights, tasks, shuffling and dropout. Default: 0."),
+    Setting("history_mb", "Debugger", POSITIVE, "Memory for rewinding, in MiB. Default: 256."),
+]
+SETTINGS = {setting.name: setting for setting in _ALL}
+
+
+def check_settings(given: Mapping[str, Any]) -> Settings:
+    checked = {}
+    for spelling, value in given.items():
+        name = spelling.replace("-", "_")
+        if name not in SETTINGS:
+            raise LstmdbgError(f"unknown setting {spelling!r}{did_you_mean(name, SETTINGS)}")
+        if value is not None:
+            checked[name] = SETTINGS[name].convert(value)
+    return checked
