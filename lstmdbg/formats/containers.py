@@ -1,0 +1,65 @@
+"""Files that hold arrays. Nothing here unpickles, and sizes are checked before anything is unpacked."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.limits import FILE_BYTES, check_bytes
+from lstmdbg.model.arrays import Array
+
+_REASON_CHARACTERS = 300
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Libraries fail on a damaged file with every type of exception; each becomes an error that names the file."""
+    try:
+        if not path.exists():
+            neighbours = [each.name for each in path.parent.glob("*")]
+            raise LstmdbgError(f"{path}: no such file{did_you_mean(path.name, neighbours)}")
+        if not path.is_file():
+            raise LstmdbgError(f"{path} is {'a folder' if path.is_dir() else 'a device or a pipe'}, not a file")
+        if not path.stat().st_size:
+            raise LstmdbgError(f"{path} is empty")
+        yield
+    except LstmdbgError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:_REASON_CHARACTERS] or type(error).__name__
+        raise LstmdbgError(f"cannot read {path} as {kind}: {reason}") from error
+
+
+def open_zip(path: Path) -> zipfile.ZipFile:
+    """zipfile never unpacks more than a member's declared size, so the sum of those bounds the memory."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile:
+        raise ValueError("it is cut short, or is no zip archive") from None
+    check_bytes(f"{path}, unpacked,", sum(member.file_size for member in archive.infolist()), FILE_BYTES)
+    return archive
+
+
+def read_npy(path: str | Path) -> Array:
+    """A read-only memory map."""
+    with reading(Path(path), "a .npy array"):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+def read_npz(path: str | Path) -> dict[str, Array]:
+    arrays = {}
+    with reading(Path(path), "a .npz archive"), open_zip(Path(path)) as archive:
+        for name in archive.namelist():
+            if name.endswith(".npy"):
+                with archive.open(name) as member:
+                    try:
+                        arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+                    except ValueError as error:
+                        pickled = "it holds pickled Python objects; save each array under a name of its own"
+                        raise ValueError(f"{name}: {pickled if 'allow_pickle' in str(error) else error}") from None
+        if not arrays:
+            raise ValueError("it holds no arrays")
+    return arrays

@@ -1,0 +1,148 @@
+"""A network from named tensors. They record no wiring, so the head and the embedding are matched by shape."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose, deliver, describe, listed
+from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.formats.weights.schemes import Module, find_modules, other_kind
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import Layer, Network
+from lstmdbg.model.problem import Note
+
+Role = Literal["head", "embedding"]
+_OWN_NAMES: dict[str, Role] = {"W_out": "head", "W_embed": "embedding"}
+
+
+def read_named(given: Mapping[str, Array], module: str | None) -> LoadedWeights:
+    tensors = {name.removesuffix(":0"): _as_meant(name, array) for name, array in given.items()}
+    recurrent = find_modules(tensors)
+    lstms = {name: each for name, each in recurrent.items() if not other_kind(each)}
+    if module in recurrent and module not in lstms:
+        raise LstmdbgError(f"{module} is {other_kind(recurrent[module])}, not an LSTM")
+    if not lstms:
+        raise LstmdbgError(_why_no_lstm(tensors, recurrent))
+    matrices = _Matrices(tensors)
+    names = choose(module, lstms, matrices.weights)
+    stack = {name: _layers(lstms[name], tensors) for name in names if name in lstms}
+    layers = [layer for part in stack.values() for layer in part]
+    notes = [describe(name, part) for name, part in stack.items()]
+    notes += dict.fromkeys([DEFAULTS_ASSUMED, *(note for name in stack for note in lstms[name].scheme.notes)])
+
+    rivals = {}
+    for name in lstms.keys() - stack.keys():
+        with suppress(LstmdbgError):
+            rivals[name] = lstms[name].layers()
+    # In `module`, a matrix before the LSTMs is the embedding, and one after them is the head.
+    asked: dict[Role, str] = {"embedding": names[0], "head": names[-1]}
+    if strays := [name for name in names[1:-1] if name not in stack]:
+        raise LstmdbgError(
+            f"module lists an embedding, LSTMs and one linear head; {strays[0]} fits none of these places"
+        )
+    ends = {}
+    for role, beside in (("head", list(stack)[-1]), ("embedding", next(iter(stack)))):
+        fits = [asked[role]] if asked[role] not in stack else matrices.fitting(role, beside, layers, rivals, names)
+        if len(fits) == 1:
+            ends[role] = fits[0]
+            notes += matrices.notes(role, fits[0], guessed=fits[0] not in names)
+        elif fits:
+            example = ",".join([*names, fits[-1]] if role == "head" else [fits[0], *names])
+            notes.append(Note("left out", f"the {role}: {listed(fits)} all fit; name one, as in module={example}"))
+
+    head_keys = matrices.keys(ends["head"]) if "head" in ends else []
+    embedding_keys = matrices.keys(ends["embedding"])[:1] if "embedding" in ends else []
+    W_out, b_out, *_ = *(tensors[key] for key in head_keys), None, None
+    embedding = tensors[embedding_keys[0]] if embedding_keys else None
+    used = {*head_keys, *embedding_keys, *(lstms[name].prefix + key for name in stack for key in lstms[name].tensors)}
+    if unused := [key for key in tensors if key not in used]:
+        notes.append(Note("left out", _summary(unused)))
+    return deliver(Network(tuple(layers), embedding, W_out, b_out, "linear" if head_keys else "none"), notes)
+
+
+class _Matrices:
+    """The linear layers and embeddings beside the LSTMs."""
+
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+        self.weights = {
+            key.removesuffix(".weight"): array
+            for key, array in tensors.items()
+            if key.endswith(tuple(_OWN_NAMES))
+            or (key.endswith(".weight") and array.ndim == 2 and array.dtype.kind == "f")
+        }
+
+    def keys(self, name: str) -> list[str]:
+        """Of the weight and, where there is one, the bias."""
+        pair = (name, name.replace("W_out", "b_out")) if name in self._tensors else (f"{name}.weight", f"{name}.bias")
+        return [key for key in dict.fromkeys(pair) if key in self._tensors]
+
+    def fitting(
+        self, role: Role, lstm: str, layers: Sequence[Layer], rivals: Mapping[str, Sequence[Layer]], taken: list[str]
+    ) -> list[str]:
+        """Those that fit this LSTM, and no other LSTM whose name is as close to theirs."""
+        return [
+            name
+            for name in self.weights
+            if name not in taken
+            and self._role(name, layers) == role
+            and not any(
+                self._role(name, theirs) == role and _kinship(name, rival) >= _kinship(name, lstm)
+                for rival, theirs in rivals.items()
+            )
+        ]
+
+    def _role(self, name: str, layers: Sequence[Layer]) -> Role | None:
+        for ending, role in _OWN_NAMES.items():
+            if name.endswith(ending):
+                return role
+        width, last_part = self.weights[name].shape[1], name.rpartition(".")[2].lower()
+        fits_head = width == layers[-1].outputs and "emb" not in last_part
+        fits_embedding = width == layers[0].cells[0].inputs and len(self.keys(name)) == 1
+        if fits_head and fits_embedding:
+            return "head" if re.search("head|out|fc|linear|dec|proj|class", last_part) else "embedding"
+        return "head" if fits_head else "embedding" if fits_embedding else None
+
+    def notes(self, role: Role, name: str, guessed: bool) -> list[Note]:
+        found = Note("found", f"{role} {name}: {' × '.join(map(str, self.weights[name].shape))}")
+        if not guessed or name.endswith(tuple(_OWN_NAMES)):
+            return [found]
+        return [found, Note("assumed", f"{name} is the {role}: it alone fits the LSTM's size")]
+
+
+def _as_meant(name: str, array: Array) -> Array:
+    """Hand-written LSTMs keep their biases as columns or rows, and small examples are typed in whole numbers."""
+    if re.search(r"(^|[./_])[Wb]_([figoc]|out)$", name) and array.dtype == int:
+        array = array.astype(float)
+    is_bias = re.search(r"(^|[./_])b_([figoc]|out)$", name)
+    return array.ravel() if is_bias and array.size == max(array.shape, default=1) else array
+
+
+def _layers(module: Module, tensors: Mapping[str, Array]) -> list[Layer]:
+    inside = [key for key in tensors if module.prefix and key.startswith(module.prefix)]
+    if norms := [key for key in inside if re.search(r"norm|\bln", key.removeprefix(module.prefix))]:
+        raise LstmdbgError(f"{norms[0]} marks an LSTM with normalisation inside its cell, which cannot be run")
+    return module.layers()
+
+
+def _kinship(name: str, other: str) -> int:
+    return len(os.path.commonprefix([name.split("."), other.split(".")]))
+
+
+def _summary(keys: Sequence[str]) -> str:
+    owners = (re.sub(r"\.\d+(\..*)?$", "", key.rpartition(".")[0]) or key for key in keys)
+    return f"{len(keys)} other tensor{'s' * (len(keys) > 1)}: {listed(owners)}"
+
+
+def _why_no_lstm(tensors: Mapping[str, Array], recurrent: Mapping[str, Module]) -> str:
+    if recurrent:
+        return "the weights hold no LSTM: " + listed(
+            f"{name} is {other_kind(each)}" for name, each in recurrent.items()
+        )
+    return (
+        "the weights hold no LSTM: no tensor is named like weight_ih_l0 or W_f; "
+        f"found {listed(tensors) or 'no tensors at all'}"
+    )

@@ -1,0 +1,137 @@
+"""The ways of naming an LSTM's tensors: PyTorch's, ours, and TensorFlow 1's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.weights.common import checked, listed
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import GATES, Cell, Layer, reorder
+from lstmdbg.model.problem import Note
+
+TOP_LEVEL = "(top level)"
+
+
+@dataclass(frozen=True)
+class Module:
+    """The tensors under one prefix, by their names within it."""
+
+    prefix: str
+    tensors: Mapping[str, Array]
+    scheme: "Scheme"
+
+    def get(self, name: str, *shape: int | None) -> Array:
+        if name not in self.tensors:
+            raise LstmdbgError(f"the weights lack {self.prefix}{name}; that LSTM has {listed(self.tensors, 8)}")
+        return checked(self.prefix + name, self.tensors[name], *shape)
+
+    def layers(self) -> list[Layer]:
+        return self.scheme.build(self)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    names: str  # a pattern for the end of a tensor's name
+    build: Callable[[Module], list[Layer]]
+    notes: tuple[Note, ...] = ()
+
+
+def find_modules(tensors: Mapping[str, Array]) -> dict[str, Module]:
+    """Every group of tensors that is named like a recurrent layer."""
+    modules = {}
+    for scheme in _SCHEMES:
+        groups: dict[str, dict[str, Array]] = defaultdict(dict)
+        for key, array in tensors.items():
+            if match := re.fullmatch(rf"(.*[./_]|)({scheme.names})", key):
+                groups[match[1]][match[2]] = array
+        for prefix, group in groups.items():
+            if any(array.ndim == 2 and array.shape[1] > 1 for array in group.values()) or scheme is _PYTORCH:
+                modules.setdefault(prefix[:-1] or TOP_LEVEL, Module(prefix, group, scheme))
+    return modules
+
+
+def other_kind(module: Module) -> str | None:
+    """PyTorch gives its other recurrent layers the same names, with fewer gates."""
+    recurrent = module.tensors.get("weight_hh_l0", module.tensors.get("weight_hh"))
+    if recurrent is None or recurrent.ndim != 2 or "weight_hr_l0" in module.tensors:
+        return None
+    rows, units = recurrent.shape
+    return {3 * units: "a GRU", units: "a plain RNN"}.get(rows)
+
+
+def _pytorch_layers(module: Module) -> list[Layer]:
+    if rewritten := [name for name in module.tensors if re.search("_(g|v|orig|mask)$", name)]:
+        raise LstmdbgError(
+            f"{module.prefix}{rewritten[0]} belongs to a pruned or weight-normalised LSTM; "
+            "remove the reparametrisation, then save it again"
+        )
+    depths = {int(match[1]) for name in module.tensors if (match := re.search(r"_l(\d+)", name))}
+    directions = ("", "_reverse") if any(name.endswith("_reverse") for name in module.tensors) else ("",)
+    suffixes = [f"_l{depth}" for depth in range(len(depths))] or [""]
+    return [Layer(tuple(_pytorch_cell(module, suffix + each) for each in directions)) for suffix in suffixes]
+
+
+def _pytorch_cell(module: Module, suffix: str) -> Cell:
+    def has(kind: str) -> bool:
+        return any(name.startswith(kind) for name in module.tensors)
+
+    projection = module.get(f"weight_hr{suffix}", None, None) if has("weight_hr") else None
+    outputs, hidden = (
+        [module.get(f"weight_hh{suffix}", None, None).shape[1]] * 2 if projection is None else projection.shape
+    )
+    return Cell.from_blocks(
+        "ifgo",
+        module.get(f"weight_ih{suffix}", 4 * hidden, None),
+        module.get(f"weight_hh{suffix}", 4 * hidden, outputs),
+        [module.get(kind + suffix, 4 * hidden) for kind in ("bias_ih", "bias_hh") if has(kind)],
+        projection=projection,
+        reverse=suffix.endswith("_reverse"),
+    )
+
+
+def _own_layers(module: Module) -> list[Layer]:
+    hidden, columns = module.get("W_f", None, None).shape
+    if columns <= hidden:
+        raise LstmdbgError(
+            f"{module.prefix}W_f has shape {(hidden, columns)}, but must be (hidden, hidden + input), "
+            "acting on [h_prev, x]"
+        )
+    # Many textbooks call the candidate c.
+    gates = "fico" if "W_c" in module.tensors and "W_g" not in module.tensors else GATES
+    W = np.concatenate([module.get(f"W_{gate}", hidden, columns) for gate in gates])
+    if not any(name.startswith("b_") for name in module.tensors):
+        return [Layer((Cell(W),))]
+    return [Layer((Cell(W, (np.concatenate([module.get(f"b_{gate}", hidden) for gate in gates]),)),))]
+
+
+def _tensorflow_layers(module: Module) -> list[Layer]:
+    """The kernel acts on [x, h_prev]."""
+    hidden = len(module.get("bias", None)) // 4
+    kernel, bias = module.get("kernel", None, 4 * hidden), reorder(module.get("bias", 4 * hidden), "igfo", GATES)
+    bias[:hidden] += 1
+    projection = module.get("projection/kernel", hidden, None).T if "projection/kernel" in module.tensors else None
+    outputs = hidden if projection is None else len(projection)
+    on_x = checked(f"the input part of {module.prefix}kernel", kernel[:-outputs].T, 4 * hidden, None)
+    peepholes = None
+    if "w_f_diag" in module.tensors:
+        peepholes = np.stack([module.get(f"w_{gate}_diag", hidden) for gate in "fio"])
+    W = reorder(np.concatenate([kernel[-outputs:].T, on_x], axis=1), "igfo", GATES)
+    return [Layer((Cell(W, (bias,), projection, peepholes, reverse="/bw/" in f"/{module.prefix}"),))]
+
+
+_PYTORCH = Scheme(
+    r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l\d{1,4})?(?:_reverse)?(?:_g|_v|_orig|_mask)?", _pytorch_layers
+)
+_SCHEMES = (
+    _PYTORCH,
+    Scheme(r"[Wb]_[figoc]", _own_layers, (Note("assumed", "each W acts on [h_prev, x], in that order"),)),
+    Scheme(
+        r"(?<=lstm_cell/)(?:kernel|bias|w_[fio]_diag|projection/kernel)",
+        _tensorflow_layers,
+        (Note("assumed", "TensorFlow 1's default forget_bias of 1, which is now part of b_f"),),
+    ),
+)

@@ -1,0 +1,85 @@
+"""Named tensors, from a nested dict or a safetensors file, as NumPy arrays."""
+
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.limits import FILE_BYTES, check_bytes
+from lstmdbg.model.arrays import Array
+
+_SAFETENSORS_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
+
+
+def flatten(tree: Mapping[str, Any]) -> dict[str, Array]:
+    """Every array in nested dicts and lists, under its dotted path."""
+    tensors: dict[str, Array] = {}
+    seen: dict[int, Any] = {}  # a checkpoint may contain itself
+    pending: deque[tuple[str, Any]] = deque([("", tree)])
+    while pending:
+        name, value = pending.popleft()
+        if (array := _as_array(name, value)) is not None:
+            tensors[name] = array
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen[id(value)] = value
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            pending.extend((f"{name}.{key}" if name else str(key), each) for key, each in items)
+    return tensors
+
+
+def _as_array(name: str, value: Any) -> Array | None:
+    if hasattr(value, "detach"):
+        return _from_torch(name, value)
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    first = first[0] if isinstance(first, list | tuple) and first else first
+    if not (hasattr(value, "__array__") or isinstance(first, int | float)):
+        return None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return widen_bfloat16(array)
+
+
+def _from_torch(name: str, tensor: Any) -> Array | None:
+    if tensor.is_quantized:
+        return tensor.int_repr().numpy()
+    if tensor.is_meta:
+        raise LstmdbgError(f"{name} is on the meta device: it has a shape but no values")
+    check_bytes(name, tensor.numel() * tensor.element_size(), FILE_BYTES)
+    if str(tensor.dtype) == "torch.bfloat16":
+        tensor = tensor.float()
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # sparse, or a type that NumPy lacks
+        return np.broadcast_to(np.uint8(0), tensor.shape)
+
+
+def widen_bfloat16(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def from_bfloat16_bits(data: Any) -> Array:
+    """A bfloat16 is the upper half of a float32."""
+    return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+    """The tensors and the metadata."""
+    import safetensors
+
+    check_bytes(str(path), path.stat().st_size, FILE_BYTES)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    tensors = {}
+    for name, stored in sorted(safetensors.deserialize(path.read_bytes())):
+        if stored["dtype"] == "BF16":
+            tensors[name] = from_bfloat16_bits(stored["data"]).reshape(stored["shape"])
+        elif stored["dtype"] in _SAFETENSORS_FLOATS:
+            tensors[name] = np.frombuffer(stored["data"], _SAFETENSORS_FLOATS[stored["dtype"]]).reshape(stored["shape"])
+        else:  # never a weight that can be run; its name and shape still serve messages
+            tensors[name] = np.broadcast_to(np.uint8(0), stored["shape"])
+    return tensors, metadata
