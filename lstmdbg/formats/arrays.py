@@ -1,0 +1,158 @@
+"""Arrays from Python, `.npy` and `.npz`, and what their axes mean."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.containers import read_npy, read_npz
+from lstmdbg.formats.source import Report, Source, listed, named_shape
+from lstmdbg.limits import FILE_BYTES, check_bytes
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import Network
+from lstmdbg.settings import Settings
+
+SUFFIXES = (".npy", ".npz")
+STATES = ("h0", "c0", "dh_n", "dc_n")
+
+_ALIASES = {
+    "x": "x input inputs data features tokens ids input_ids x_train train_x",
+    "y": "y target targets label labels y_true y_train train_y",
+    "lengths": "lengths length lens seq_len seq_lens seq_lengths sequence_lens sequence_lengths",
+    "mask": "mask attention_mask",
+    "h0": "h0 h_0 initial_h",
+    "c0": "c0 c_0 initial_c",
+    "dy": "dy dy_pred grad_output",
+    "dh_n": "dh_n dhn",
+    "dc_n": "dc_n dcn",
+}
+_ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
+_CELL_KEY = re.compile(rf"({'|'.join(STATES)})_(\d{{1,6}})")
+_SETTING_OF = {"y": "targets", "lengths": "lengths", "h0": "h0", "c0": "c0"}
+
+
+def as_array(value: Any, what: str) -> Array:
+    """A private copy, so that the caller's later changes cannot break replay. Read-only maps are kept."""
+    if hasattr(value, "detach"):  # a PyTorch tensor; NumPy has no bfloat16
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    if isinstance(value, list | tuple) and any(hasattr(part, "detach") for part in value):
+        value = [as_array(part, what) for part in value]
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise LstmdbgError(f"{what} is no regular array; pad unequal sequences and give lengths ({error})") from None
+    if array.dtype.kind not in "biuf":
+        held = f"{array.dtype} values" if array.ndim else f"a {type(value).__name__}"
+        raise LstmdbgError(f"{what} must be an array of real numbers, not {held}")
+    if not array.size:
+        raise LstmdbgError(f"{what} is empty: its shape is {array.shape}")
+    if isinstance(value, np.memmap) and value.mode == "r":
+        return array
+    check_bytes(f"a copy of {what}", array.nbytes, FILE_BYTES, "save it as .npy, which is mapped")
+    if np.ma.is_masked(value):
+        return value.astype(np.result_type(array, np.float32)).filled(np.nan)
+    return array.copy()
+
+
+def read_arrays(settings: Settings, network: Network | None, report: Report) -> Source:
+    arrays = _by_role(settings["data"], "x", "data", report)
+    x, y = arrays.pop("x"), arrays.pop("y", None)
+    if "targets" in settings:
+        if y is not None:
+            report.left_out("the data's own targets, as the targets setting replaces them")
+        y = read_setting(settings, "y", report)
+    x, is_one_sample = _with_axes(x, settings, network, report)
+    if is_one_sample:
+        y = y if y is None or y.shape[:1] == (1,) else y[None]
+        arrays |= {role: arrays[role][None] for role in ("mask", "dy") if arrays.get(role, x).shape[:1] != (1,)}
+    return Source(x, y, extras=arrays)
+
+
+def read_setting(settings: Settings, role: str, report: Report) -> Any:
+    """The array, or for a state perhaps a list with one for each cell, that a setting names."""
+    name = _SETTING_OF[role]
+    return _by_role(settings[name], role, name, report, only=True)[role]
+
+
+def _by_role(given: Any, role: str, what: str, report: Report, only: bool = False) -> dict[str, Any]:
+    if isinstance(given, str | os.PathLike):
+        what = os.fspath(given)
+        given = _read_file(report.reads(what))
+    if not isinstance(given, Mapping):
+        return {role: _convert(given, role, what)}
+    keys = _keys_by_role(list(given), role, what)
+    if only:
+        keys = {role: keys[role]}
+    elif unused := [key for key in given if not any(key in each for each in keys.values())]:
+        report.left_out(f"{listed(unused)} of {what}; known names are {', '.join(_ALIASES)}")
+    arrays = {}
+    for each, (key, *more) in keys.items():
+        value = [given[part] for part in (key, *more)] if more else given[key]
+        arrays[each] = _convert(value, each, f"{key} of {what}")
+    return arrays
+
+
+def _read_file(path: Path) -> Any:
+    if path.suffix.lower() not in SUFFIXES:
+        raise LstmdbgError(f"{path}: expected an array, saved as .npy or .npz")
+    return read_npy(path) if path.suffix.lower() == ".npy" else read_npz(path)
+
+
+def _keys_by_role(keys: list[Any], needed: str, what: str) -> dict[str, list[Any]]:
+    """Each role's key, or its keys in the order of the cells."""
+    cells: dict[str, dict[int, Any]] = {}
+    for key in keys:
+        name = str(key).lower()
+        match = _CELL_KEY.fullmatch(name)
+        if role := match[1] if match else _ROLES.get(name):
+            other = cells.setdefault(role, {}).setdefault(int(match[2]) if match else 0, key)
+            if other != key:
+                raise LstmdbgError(f"{what} holds both {other} and {key}; keep one")
+    if not cells and len(keys) == 1:
+        return {needed: keys}
+    if needed not in cells:
+        raise LstmdbgError(f"{what} has no array named {needed}; it holds {listed(keys) or 'nothing'}")
+    for role, by_cell in cells.items():
+        if max(by_cell) >= len(by_cell):
+            raise LstmdbgError(f"{what}: the cells of {role} must count from 0 with no gap: {listed(by_cell.values())}")
+    return {role: [by_cell[lane] for lane in sorted(by_cell)] for role, by_cell in cells.items()}
+
+
+def _convert(value: Any, role: str, what: str) -> Any:
+    if role in STATES and isinstance(value, list | tuple):
+        parts = [as_array(part, what) for part in value]
+        if parts and all(part.ndim == 2 for part in parts):
+            return parts
+    return as_array(value, what)
+
+
+def _with_axes(x: Array, settings: Settings, network: Network | None, report: Report) -> tuple[Array, bool]:
+    """x as the engine takes it, and whether it came as one sample with no axis for samples."""
+    if not 1 <= x.ndim <= 3:
+        raise LstmdbgError(f"data has shape {x.shape}; it must be (samples, time, features) or ids (samples, time)")
+    shape, whole = x.shape, x.dtype.kind in "iu"
+    embeds = "embedding" in settings if network is None else network.embedding is not None
+    width = None if network is None else network.inputs
+    if x.ndim == 3 and not (whole and embeds and shape[2] == 1):
+        report.found(f"data: {named_shape(shape, 'sample', 'step', 'feature')}")
+        return x, False
+    if whole and (embeds or width not in (1, shape[-1])):
+        x = np.atleast_2d(x[..., 0] if x.ndim == 3 else x)
+        report.found(f"data: {named_shape(x.shape, 'sample', 'step')} of token ids")
+        return x, len(shape) == 1
+    if embeds and width not in (1, shape[-1]):
+        raise LstmdbgError(f"data of shape {shape} is {x.dtype}, but an embedding takes token ids; save it as integers")
+    is_one_sample = x.ndim == 1 or shape[1] == (width or 1)
+    if is_one_sample:
+        x = x.reshape(1, -1, width if width == shape[-1] else 1)
+    elif width in (None, 1):
+        x = x[..., None]
+    else:
+        raise LstmdbgError(f"data has shape {shape}, but the weights take (samples, time, {width})")
+    report.assumed(f"data of shape {shape} is {named_shape(x.shape, 'sample', 'step', 'feature')}")
+    return x, is_one_sample

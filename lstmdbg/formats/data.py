@@ -1,0 +1,56 @@
+"""Where the samples come from: a task, arrays, a table, a text, or random numbers."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.arrays import SUFFIXES, read_arrays
+from lstmdbg.formats.source import Report, Source, named_shape, refuse
+from lstmdbg.limits import GIB, check_bytes
+from lstmdbg.model.network import Network
+from lstmdbg.model.tasks import DATA_STREAM, TASKS
+from lstmdbg.settings import Settings
+
+_TABLE_ONLY = ("columns", "target", "scale", "missing", "decimal")
+_NEUTRAL = {"scale": "none", "missing": "keep"}
+_RANDOM_SAMPLES, _RANDOM_STEPS = 4, 20
+
+
+def read_data(settings: Settings, network: Network | None, report: Report) -> Source:
+    """`network` is that of the weights, where there are any."""
+    settings = {name: value for name, value in settings.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
+    data = settings.get("data")
+    if data is None:
+        refuse(settings, [*_TABLE_ONLY, "stride", "targets"], "no data was given")
+        return _task(settings, report) if network is None or "task" in settings else _random(settings, network, report)
+    if "task" in settings:
+        raise LstmdbgError("give task or data, not both")
+    if not isinstance(data, str) or Path(data).suffix.lower() in SUFFIXES:
+        refuse(settings, [*_TABLE_ONLY, "window", "stride"], "the data is an array, not a table")
+        return read_arrays(settings, network, report)
+    raise LstmdbgError(f"{data}: expected an array, saved as .npy or .npz")
+
+
+def _task(settings: Settings, report: Report) -> Source:
+    task = TASKS[settings.get("task", "sine")]
+    x, y = task.generate(settings.get("window", task.window), settings.get("seed", 0))
+    report.found(f"the {task.name} task ({task.summary}): {named_shape(x.shape, 'sample', 'step', 'feature')}")
+    per_step = task.per_step
+    if per_step and settings.get("readout", "all") != "all":
+        y, per_step = y[:, -1], False
+    return Source(x, y, per_step, defaults=task.defaults, features=task.features, vocabulary=task.vocabulary)
+
+
+def _random(settings: Settings, network: Network, report: Report) -> Source:
+    seed = settings.get("seed", 0)
+    shape = (settings.get("batch", _RANDOM_SAMPLES), settings.get("window", _RANDOM_STEPS), network.inputs)
+    check_bytes("the random input", 8 * math.prod(shape), GIB, "use a smaller window or batch")
+    random = np.random.default_rng([seed, DATA_STREAM])
+    if network.embedding is None:
+        x, kind = random.standard_normal(shape), "unit normal"
+    else:
+        x, kind = random.integers(len(network.embedding), size=shape[:2]), "token ids"
+    report.assumed(f"no data: random input ({kind}, seed {seed}), {named_shape(x.shape, 'sample', 'step', 'feature')}")
+    return Source(x, defaults={"batch": len(x)})

@@ -1,0 +1,142 @@
+"""The model that the settings describe: a fresh one, or loaded weights checked against them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.source import Report, refuse
+from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.limits import MODEL_BYTES, check_bytes
+from lstmdbg.model.activations import DEFAULT_ACTIVATIONS, Activation, parse_activations
+from lstmdbg.model.initialise import Blueprint
+from lstmdbg.model.network import Network
+from lstmdbg.model.tape import cell_tape_bytes
+from lstmdbg.settings import SIZE, Setting, Settings
+
+_HIDDEN = 32
+_MOST_LAYERS = 1000
+_PARAMETER_COPIES = 6  # the initial ones, the current, the updated, the gradient and two moments
+_OUTPUT_COPIES = 6  # logits, y_pred, y_true and the gradients
+_GATES_OF = {"activation": "gc", "gate_activation": "fio"}
+_PLANNED = ("bidirectional", "reverse", "projection", "peepholes", "bias", "embedding", "init", "forget_bias", "seed")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The sizes that decide how much memory a model takes."""
+
+    cells: list[tuple[int, int, int]]  # inputs, hidden and outputs of each
+    embedding: int  # elements
+    top: int  # the top layer's outputs
+
+    @classmethod
+    def of(cls, model: Network | Blueprint) -> "Footprint":
+        if isinstance(model, Network):
+            cells = [(cell.inputs, cell.hidden, cell.outputs) for cell in model.cells]
+            return cls(cells, 0 if model.embedding is None else model.embedding.size, model.layers[-1].outputs)
+        layers = [
+            (width, size, model.projection or size) for width, size in zip(model.widths, model.hidden, strict=False)
+        ]
+        return cls(layers * len(model.directions), model.inputs * model.embedding, model.widths[-1])
+
+    def check(self, head: int, steps: int, batch: int, per_step: bool, dtype: np.dtype[Any]) -> None:
+        """`head` is its number of outputs, 0 for none."""
+        parameters, tape = self.embedding + head * (self.top + 1), 0
+        for inputs, hidden, outputs in self.cells:
+            parameters += 4 * hidden * (inputs + outputs + 1) + (hidden * outputs if outputs != hidden else 0)
+            tape += cell_tape_bytes(inputs + 3 * max(outputs - hidden, 0), hidden, steps, batch, dtype.itemsize)
+        outputs = _OUTPUT_COPIES * (head or self.top) * batch * (steps if per_step else 1)
+        size = tape + (_PARAMETER_COPIES * parameters + outputs) * dtype.itemsize
+        what = f"a model of {parameters:,} parameters ({self.cells[0][0]:,} inputs, {head or self.top:,} outputs)"
+        advice = "use a smaller hidden, layers, window or batch"
+        check_bytes(f"{what} over {steps:,} steps at batch {batch:,}", size, MODEL_BYTES, advice)
+
+
+def blueprint(settings: Settings, inputs: int, has_tokens: bool) -> Blueprint:
+    refuse(settings, ["module"], "it picks an LSTM from weights, and none were given")
+    if not has_tokens:
+        refuse(settings, ["embedding"], "the data is numbers, not token ids")
+    if settings.get("bidirectional") and settings.get("reverse"):
+        raise LstmdbgError("give bidirectional or reverse, not both")
+    if settings.get("forget_bias") and not settings.get("bias", True):
+        refuse(settings, ["forget_bias"], "the gates have no bias")
+    hidden = _hidden(settings) or [_HIDDEN]
+    layers = settings.get("layers", len(hidden))
+    if layers > _MOST_LAYERS:
+        raise LstmdbgError(f"{layers:,} layers are over the limit of {_MOST_LAYERS:,}")
+    if len(hidden) not in (1, layers):
+        raise LstmdbgError(f"hidden lists {len(hidden)} layers, but layers={layers}")
+    activations = {
+        **DEFAULT_ACTIVATIONS,
+        **_activations(settings, "activation"),
+        **_activations(settings, "gate_activation"),
+    }
+    planned = {name: settings[name] for name in _PLANNED if name in settings}
+    return Blueprint(inputs, tuple(hidden * (layers // len(hidden))), activations=activations, **planned)
+
+
+def adapt(weights: LoadedWeights, settings: Settings, report: Report) -> Network:
+    """The loaded network with the settings' activations, and without its head if they ask for none."""
+    network = weights.network
+    _check_agreement(network, settings)
+    if settings.get("forget_bias"):
+        refuse(settings, ["forget_bias"], "the weights hold their own biases; change b_f with the set command")
+    for name in _GATES_OF:
+        changes = _activations(settings, name)
+        for gate, activation in changes.items():
+            own = {cell.activations[gate].name for cell in network.cells}
+            if name in weights.stated and own != {activation.name}:
+                raise _contradiction(name, activation.name, " and ".join(sorted(own)))
+        network = _with_activations(network, changes)
+    if "readout" in weights.stated and settings.get("readout", network.readout) != network.readout:
+        raise _contradiction("readout", settings["readout"], network.readout)
+    head = settings.get("head", network.head)
+    if network.W_out is not None and head == "none":
+        report.left_out("the weights' head, as head=none")
+        return replace(network, W_out=None, b_out=None, head="none")
+    if network.W_out is not None and "head" in weights.stated and head != network.head:
+        raise _contradiction("head", head, network.head)
+    return network
+
+
+def _check_agreement(network: Network, settings: Settings) -> None:
+    cells, layers = network.cells, network.layers
+    facts: dict[str, list[Any]] = {
+        "layers": [len(layers)],
+        "bidirectional": [len(layer.cells) == 2 for layer in layers],
+        "reverse": [layer.cells[0].reverse for layer in layers],
+        "projection": [0 if cell.projection is None else cell.outputs for cell in cells],
+        "peepholes": [cell.peepholes is not None for cell in cells],
+        "bias": [bool(cell.biases) for cell in cells],
+        "embedding": ["none" if network.embedding is None else network.embedding.shape[1]],
+    }
+    for name, own in facts.items():
+        if name in settings and set(own) != {settings[name]}:
+            raise _contradiction(name, settings[name], " and ".join(map(str, dict.fromkeys(own))))
+    given, own = _hidden(settings), [layer.cells[0].hidden for layer in layers]
+    if given and own not in (given, given * len(own) if len(given) == 1 else given):
+        raise _contradiction("hidden", settings["hidden"], ",".join(map(str, own)))
+
+
+def _contradiction(name: str, given: object, own: str) -> LstmdbgError:
+    return LstmdbgError(f"{name}={str(given).lower()} contradicts the weights, which have {name}={own.lower()}")
+
+
+def _hidden(settings: Settings) -> list[int]:
+    size = Setting("hidden", "Model", SIZE, "")
+    return [size.convert(part) for part in settings["hidden"].split(",")] if "hidden" in settings else []
+
+
+def _activations(settings: Settings, name: str) -> dict[str, Activation]:
+    return parse_activations(settings[name], _GATES_OF[name]) if name in settings else {}
+
+
+def _with_activations(network: Network, changes: Mapping[str, Activation]) -> Network:
+    layers = [
+        replace(layer, cells=tuple(replace(cell, activations={**cell.activations, **changes}) for cell in layer.cells))
+        for layer in network.layers
+    ]
+    return replace(network, layers=tuple(layers))

@@ -1,0 +1,73 @@
+"""What every reader of data returns, and the record that loading keeps."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.dataset import locate_in_arrays
+from lstmdbg.model.problem import Note
+from lstmdbg.settings import Settings
+
+_NAMES_SHOWN = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    x: Array  # (samples, time, features), or token ids (samples, time)
+    y: Array | None = None
+    per_step: bool | None = None  # whether y has a time axis; None leaves it to y's shape
+    extras: Mapping[str, Any] = field(default_factory=dict)  # lengths, mask, h0, c0, dy, dh_n, dc_n
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that suit this data
+    features: Sequence[str] = ()
+    target_names: Sequence[str] = ()
+    vocabulary: Sequence[str] = ()
+    locate: Callable[[str, int, int, int], str] = locate_in_arrays
+
+
+@dataclass
+class Report:
+    notes: list[Note] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+
+    def found(self, text: str) -> None:
+        self.notes.append(Note("found", text))
+
+    def assumed(self, text: str) -> None:
+        self.notes.append(Note("assumed", text))
+
+    def left_out(self, text: str) -> None:
+        self.notes.append(Note("left out", text))
+
+    def reads(self, name: str) -> Path:
+        path = Path(name)
+        try:
+            if not path.is_file():
+                raise LstmdbgError(f"{name}: {'not a regular file' if path.exists() else 'no such file'}")
+        except OSError as error:
+            raise LstmdbgError(f"{name}: {error.strerror}") from None
+        if path not in self.files:
+            self.files.append(path)
+        return path
+
+
+def refuse(settings: Settings, names: Iterable[str], reason: str) -> None:
+    """Settings that would do nothing are errors."""
+    if given := [name for name in names if name in settings]:
+        raise LstmdbgError(f"{', '.join(given)} would have no effect: {reason}")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def named_shape(shape: Sequence[int], *axes: str) -> str:
+    return " × ".join(map(counted, shape, axes))
+
+
+def listed(names: Iterable[object]) -> str:
+    every = [str(name)[:60] for name in names]
+    more = len(every) - _NAMES_SHOWN
+    return ", ".join(every[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
