@@ -7,13 +7,20 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.arrays import SUFFIXES, read_arrays
+from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report, Source, named_shape, refuse
+from lstmdbg.formats.tables.delimited import read_delimited
+from lstmdbg.formats.tables.parquet import read_parquet
+from lstmdbg.formats.tables.series import read_series
+from lstmdbg.formats.text import read_text
 from lstmdbg.limits import GIB, check_bytes
 from lstmdbg.model.network import Network
 from lstmdbg.model.tasks import DATA_STREAM, TASKS
 from lstmdbg.settings import Settings
 
 _TABLE_ONLY = ("columns", "target", "scale", "missing", "decimal")
+_DELIMITED, _PARQUET = (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+_NOT_DATA = (".json", ".xls", ".xlsx", ".pt", ".pth", ".pkl", ".h5", ".mat", ".safetensors", ".onnx", ".gz", ".zip")
 _NEUTRAL = {"scale": "none", "missing": "keep"}
 _RANDOM_SAMPLES, _RANDOM_STEPS = 4, 20
 
@@ -30,7 +37,25 @@ def read_data(settings: Settings, network: Network | None, report: Report) -> So
     if not isinstance(data, str) or Path(data).suffix.lower() in SUFFIXES:
         refuse(settings, [*_TABLE_ONLY, "window", "stride"], "the data is an array, not a table")
         return read_arrays(settings, network, report)
-    raise LstmdbgError(f"{data}: expected an array, saved as .npy or .npz")
+    refuse(settings, ["targets"], "a table or text holds its own; target= picks a table's columns")
+    return _sequence(report.reads(data), settings, report)
+
+
+def _sequence(path: Path, settings: Settings, report: Report) -> Source:
+    suffix = path.suffix.lower()
+    if suffix in _NOT_DATA:
+        raise LstmdbgError(f"{path}: {suffix} files are not read as data; use .npy, .npz, .csv, .parquet or .txt")
+    if suffix in _PARQUET:
+        refuse(settings, ["decimal"], "Parquet stores numbers, not their spelling")
+        with reading(path, "Parquet"):
+            table = read_parquet(path, report)
+        return read_series(table, settings, report)
+    or_prose = suffix not in _DELIMITED and not any(name in settings for name in _TABLE_ONLY)
+    with reading(path, "UTF-8 text"):
+        delimited = read_delimited(path, settings.get("decimal"), or_prose, report)
+        if delimited is None:
+            return read_text(path, settings, report)
+    return read_series(delimited, settings, report)
 
 
 def _task(settings: Settings, report: Report) -> Source:

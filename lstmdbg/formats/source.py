@@ -43,11 +43,6 @@ class Report:
 
     def reads(self, name: str) -> Path:
         path = Path(name)
-        try:
-            if not path.is_file():
-                raise LstmdbgError(f"{name}: {'not a regular file' if path.exists() else 'no such file'}")
-        except OSError as error:
-            raise LstmdbgError(f"{name}: {error.strerror}") from None
         if path not in self.files:
             self.files.append(path)
         return path

@@ -1,0 +1,189 @@
+"""From a file's first lines: its separator, its header, and the line on which its data begins."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.tables.cells import decimal_mark, is_missing, is_number, read_number
+
+SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+
+Kind = Literal["missing", "number", "date", "word"]
+Fit = Literal["data", "mixed", "words"]
+
+_COMMENT = re.compile(r"^# +([^\s\"]+)")  # keeps the sign with the first word, where spaces separate
+_DATE = re.compile(r"\s*(\d|[^\W\d]{1,9}[-\s./]+\d)")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    kinds: list[Kind]  # of each column
+    header: Row | None
+    titles: list[Row]  # the other rows above the data
+    first_line: int
+    mark: str | None
+    is_regular: bool  # whether this is surely a table, and no prose that happens to hold numbers
+
+
+def split(
+    lines: Iterable[str], separator: str, start: int = 1, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line on which it starts: a quoted field may span several."""
+    if separator == " ":
+        lines = (_COMMENT.sub(r'"# \1"', line.replace("\t", " ").strip()) for line in lines)
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), start
+    try:
+        for cells in reader:
+            yield line, cells
+            line = start + reader.line_num
+    except csv.Error as error:
+        if strict:
+            raise LstmdbgError(f"line {line}: a quote is out of place or never closed ({error})") from None
+
+
+def is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith("# ")
+
+
+@lru_cache(maxsize=2**14)
+def kind_of(cell: str) -> Kind:
+    return "missing" if is_missing(cell) else "number" if is_number(cell) else "date" if _DATE.match(cell) else "word"
+
+
+def fit(cells: list[str], kinds: list[Kind]) -> Fit:
+    """How a row agrees with the columns of numbers and dates."""
+    pairs = [(kind_of(cell), kind) for cell, kind in zip(cells, kinds, strict=False) if kind in ("number", "date")]
+    agree = [own == kind or (own, kind) == ("number", "date") for own, kind in pairs if own != "missing"]
+    if is_comment(cells) or not any(agree):
+        return "words" if agree or is_comment(cells) or len(cells) < len(kinds) else "mixed"
+    return "data" if all(agree) and len(cells) >= len(kinds) else "mixed"
+
+
+def find_layout(lines: list[str], decimal: str | None) -> Layout | None:
+    """None if there is no column of numbers."""
+    by_separator = {
+        separator: [Row(*row) for row in split(lines, separator) if "".join(row[1]).strip()] for separator in SEPARATORS
+    }
+    separator = _separator(by_separator)
+    if separator == "," and _is_one_column(by_separator[","], decimal):
+        separator = ";"
+    rows = by_separator[separator]
+    kinds = _column_kinds(rows)
+    fits = [fit(row.cells, kinds) for row in rows]
+    if "number" not in kinds or "data" not in fits:
+        return None
+    first = fits.index("data")
+    if first == 0 and _counts_its_columns(rows):
+        header, first = rows[0], 1
+    else:
+        while first and fits[first - 1] == "mixed" and _is_spoiled_data(rows[first - 1].cells, kinds):
+            first -= 1
+        header = _header(rows[:first], kinds)
+    cells = {cell for row in rows[first:] for cell, kind in zip(row.cells, kinds, strict=False) if kind == "number"}
+    is_regular = (
+        fits.count("data") >= max(2, 0.7 * (len(rows) - first), first) and kinds.count("word") <= len(kinds) * 0.7
+    )
+    is_regular &= sum(len(row.cells) == len(rows[first].cells) for row in rows[first:]) >= 0.7 * (len(rows) - first)
+    titles = [row for row in rows[:first] if header is None or row.line != header.line]
+    return Layout(separator, kinds, header, titles, rows[first].line, decimal or decimal_mark(cells), is_regular)
+
+
+def _body(rows: list[Row]) -> list[list[str]]:
+    """The rows that hold a number and have the commonest width among those."""
+    numeric = [cells for _, cells in rows if not is_comment(cells) and "number" in map(kind_of, cells)]
+    widths = Counter(map(len, reversed(numeric))).most_common(1)
+    return [cells for cells in numeric if len(cells) == widths[0][0]]
+
+
+def _separator(by_separator: dict[str, list[Row]]) -> str:
+    """The one that leaves most digits inside numbers. Spaces also occur in dates and text, so they need more."""
+
+    def digits(separator: str) -> int:
+        cells = (cell for row in _body(by_separator[separator]) for cell in row)
+        return sum(sum(map(str.isdigit, cell)) for cell in cells if kind_of(cell) == "number")
+
+    def splits(separator: str) -> bool:
+        return any(len(cells) > 1 for cells in _body(by_separator[separator]))
+
+    best = max(filter(splits, ",;\t|"), key=digits, default=",")
+    if not splits(" ") or digits(" ") <= digits(best):
+        return best
+    only_numbers = all(kind_of(cell) in ("number", "missing") for row in _body(by_separator[" "]) for cell in row)
+    return " " if only_numbers or 2 * len(_body(by_separator[best])) < len(_body(by_separator[" "])) else best
+
+
+def _is_one_column(rows: list[Row], decimal: str | None) -> bool:
+    """Whether lines such as 20,7 are numbers with a decimal comma, and not pairs of whole numbers."""
+    lines = [",".join(cells) for _, cells in rows]
+    first = next((k for k, (_, cells) in enumerate(rows) if "number" in map(kind_of, cells[:1])), len(rows))
+    pairs = [row for row in rows[first:] if len(row.cells) > 1]
+    if decimal == "point" or not pairs or any(read_number(",".join(cells), "comma") is None for _, cells in pairs):
+        return False
+    if first and len(rows[first - 1].cells) == 2:
+        return False
+    if decimal or (first and rows[first - 1].line + 1 == rows[first].line) or len(pairs) < len(rows) - first:
+        return True
+    if any(re.fullmatch(r"0\d+", cells[1]) for _, cells in pairs):
+        return True
+    left = [read_number(cells[0], None) or 0 for _, cells in pairs]
+    if any("." in line for line in lines[first:]) or all(after - before == 1 for before, after in pairwise(left)):
+        return False
+    advice = "give decimal=comma for one, or decimal=point for two"
+    raise LstmdbgError(f"line {rows[first].line}: {lines[first]!r} may be one number or two; {advice}")
+
+
+def _column_kinds(rows: list[Row]) -> list[Kind]:
+    body = _body(rows)
+    kinds: list[Kind] = []
+    for column in zip(*body[len(body) // 4 :], strict=True):
+        counts = Counter(kind for kind in map(kind_of, column) if kind != "missing")
+        kinds.append(max(counts, key=lambda kind: (counts[kind], kind == "number"), default="missing"))
+    while kinds and not any(cells[len(kinds) - 1].strip() for cells in body):
+        kinds.pop()  # a separator at the end of each row, or a column that the header will bring back
+    return kinds
+
+
+def _counts_its_columns(rows: list[Row]) -> bool:
+    """pandas heads columns that have no names with 0, 1, 2, and its index with nothing."""
+    cells = rows[0].cells
+    names = cells if cells[0] else cells[1:]
+    if len(rows) < 2 or len(cells) < 2 or names != [str(number) for number in range(len(names))]:
+        return False
+    return not cells[0] or all("." in cell for cell in rows[1].cells)
+
+
+def _is_spoiled_data(cells: list[str], kinds: list[Kind]) -> bool:
+    """A row with a stray word or with gaps, as against a header such as `month,2023,2024`."""
+    return len(cells) >= len(kinds) and fit(cells[:1], kinds[:1]) != "words"
+
+
+def _header(above: list[Row], kinds: list[Kind]) -> Row | None:
+    """Of the rows just above the data, the one with most names: the others give units, groups or a title."""
+
+    def names(row: Row) -> int:
+        return len({cell for cell in row.cells if cell.strip() and cell[0] not in "(["})
+
+    block = [Row(line, [cells[0].removeprefix("# "), *cells[1:]]) for line, cells in above[-3:]]
+    block = [row for row in block if len(row.cells) >= len(kinds)] or block[-1:]
+    header = max(reversed(block), key=names, default=None)
+    if header is None:
+        return None
+    is_title = len(kinds) > 1 and not "".join(header.cells[1:]).strip()
+    if is_title or (len(header.cells) < len(kinds) and is_comment(above[-1].cells)):
+        return None
+    if len(header.cells) < len(kinds):
+        problem = f"the header has {len(header.cells)} names, but the rows have {len(kinds)} fields"
+        raise LstmdbgError(f"line {header.line}: {problem}; a field that holds the separator needs quotes")
+    return header

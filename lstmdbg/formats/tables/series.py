@@ -1,0 +1,112 @@
+"""From a table to samples: the choice of columns, gaps, scaling and windows."""
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.formats.source import Report, Source, counted, listed
+from lstmdbg.formats.tables.table import Column, Table
+from lstmdbg.formats.targets import wants_classes
+from lstmdbg.formats.windows import Windows
+from lstmdbg.model.arrays import Array
+from lstmdbg.settings import Settings
+
+
+def read_series(table: Table, settings: Settings, report: Report) -> Source:
+    inputs = _named(table, settings, "columns") or [column for column in table.columns if not column.left_out]
+    outputs = _named(table, settings, "target") or inputs
+    unused = [
+        f"{each.name} ({each.left_out or 'not chosen'})" for each in table.columns if each not in inputs + outputs
+    ]
+    if not inputs:
+        raise LstmdbgError(f"{table.path} has no column of numbers: {listed(unused)}")
+    used = list(dict.fromkeys(inputs + outputs))
+    names, target_names = [column.name for column in inputs], [column.name for column in outputs]
+    values, places = np.column_stack([_values(table, column) for column in used]), table.places
+    report.found(
+        f"columns {listed(names)}; target: {'the same' if outputs is inputs else listed(target_names)}, a row on"
+    )
+    if unused:
+        report.left_out(f"column {listed(unused)}")
+
+    kept = _treat_gaps(values, table, used, settings.get("missing", "keep"), report)
+    if kept is not None:
+        values, places = values[kept], places[kept]
+    windows = Windows.over(len(values), "row", table.path, settings, settings.get("readout") == "all", report)
+    if kept is not None:
+        reach = (kept[windows.steps :] - kept[: -windows.steps])[:: windows.stride]
+        if spanning := int(np.count_nonzero(reach > windows.steps)):
+            report.assumed(f"the rows around a dropped one are neighbours: {counted(spanning, 'window')} with a gap")
+
+    wanted = [used.index(column) for column in outputs]
+    are_labels = wants_classes(settings) or settings.get("loss") == "bce"
+    x, y = values[:, : len(inputs)], values if outputs is inputs and not are_labels else values[:, wanted]
+    if "scale" in settings:
+        _scale(values, settings["scale"])
+        y = y if are_labels or y is values else values[:, wanted]
+        report.found(f"scale={settings['scale']}: each {'input ' * are_labels}column, over all rows")
+    if wants_classes(settings) and len(outputs) == 1:
+        y = y[:, 0]
+
+    def locate(role: str, sample: int, t: int, feature: int) -> str:
+        column = (names if role == "data" else target_names)[feature]
+        return f"{table.path}, {table.unit} {places[windows.position(role, sample, t)]}, column {column}"
+
+    x, y = windows.cut(x, y, report)
+    return Source(x, y, windows.per_step, {}, {"optimizer": "adam"}, names, target_names, locate=locate)
+
+
+def _named(table: Table, settings: Settings, setting: str) -> list[Column]:
+    if setting not in settings:
+        return []
+    by_name, text = {column.name: column for column in table.columns}, settings[setting]
+    names = [" ".join(name.split()) for name in ([text] if text in by_name else text.split(","))]
+    for name in names:
+        if name not in by_name:
+            hint = did_you_mean(name, by_name) or f"; it has {listed(by_name)}"
+            raise LstmdbgError(f"{setting}: {table.path} has no column {name!r}{hint}")
+        if names.count(name) > 1:
+            raise LstmdbgError(f"{setting} names {name!r} twice")
+    return [by_name[name] for name in names]
+
+
+def _values(table: Table, column: Column) -> Array:
+    if column.values is None:
+        raise LstmdbgError(column.error or f"{table.path}, column {column.name} is not numbers: {column.left_out}")
+    return column.values
+
+
+def _treat_gaps(values: Array, table: Table, columns: list[Column], missing: str, report: Report) -> Array | None:
+    """Fills gaps in place, or returns the rows to keep."""
+    gaps = np.isnan(values)
+    if not gaps.any():
+        return None
+    rows, holed = gaps.any(axis=1), np.flatnonzero(gaps.any(axis=0))
+    where = f"in {listed(columns[k].name for k in holed)}, from {table.unit} {table.places[rows.argmax()]}"
+    count = counted(int(gaps.sum()), "missing value")
+    if missing == "keep":
+        report.found(f"{count} {where}, kept as NaN; missing=drop or missing=interpolate removes them")
+        return None
+    if empty := [columns[k].name for k in holed if gaps[:, k].all()]:
+        raise LstmdbgError(f"missing={missing} cannot help: column {listed(empty)} of {table.path} has no values")
+    if missing == "drop":
+        report.left_out(f"{counted(int(rows.sum()), 'row')} with a missing value {where}")
+        return np.flatnonzero(~rows)
+    for k in holed:
+        absent, present = np.flatnonzero(gaps[:, k]), np.flatnonzero(~gaps[:, k])
+        values[absent, k] = np.interp(absent, present, values[present, k])
+    report.assumed(f"{count} {where}, interpolated; at either end the nearest value is repeated")
+    return None
+
+
+def _scale(values: Array, scale: str) -> None:
+    """In place, by each column's finite values; the others stay as they are, and a constant column becomes 0."""
+    for column in values.T:
+        finite = column[np.isfinite(column)]
+        if not finite.size:
+            continue
+        unit = np.abs(finite).max() or 1  # squares of huge or tiny values would leave the range of a float
+        finite /= unit
+        low, spread = finite.min(), np.ptp(finite)
+        if scale == "standard" and spread:
+            low, spread = finite.mean(), finite.std()
+        column[:] = (column / unit - low) / (spread or 1)
