@@ -1,16 +1,28 @@
 """Weights in: a file or a dict of arrays becomes a `Network`, with notes on what was found, assumed and left out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.containers import read_npz, reading
+from lstmdbg.formats.containers import open_zip, read_npz, reading
+from lstmdbg.formats.weights.checkpoint import read_checkpoint
+from lstmdbg.formats.weights.keras_model import read_keras
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.named import read_named
-from lstmdbg.formats.weights.tensors import flatten, read_safetensors
+from lstmdbg.formats.weights.onnx_model import read_onnx
+from lstmdbg.formats.weights.safetensors_file import read_safetensors
+from lstmdbg.formats.weights.tensors import flatten
 
 __all__ = ["LoadedWeights", "read_weights"]
+
+_READERS: dict[str, Callable[[Path, str | None], LoadedWeights]] = {
+    "a PyTorch checkpoint": lambda path, module: read_named(read_checkpoint(path), module),
+    "a .npz archive": lambda path, module: read_named(read_npz(path), module),
+    "safetensors": read_safetensors,
+    "a Keras file": read_keras,
+    "ONNX": read_onnx,
+}
 
 
 def read_weights(source: str | Path | Mapping[str, Any], module: str | None = None) -> LoadedWeights:
@@ -19,7 +31,32 @@ def read_weights(source: str | Path | Mapping[str, Any], module: str | None = No
     if not isinstance(source, str | Path):
         raise LstmdbgError(f"weights are a path or a dict of arrays, such as a state_dict, not {type(source).__name__}")
     path = Path(source)
-    if path.suffix == ".npz":
-        return read_named(read_npz(path), module)
-    with reading(path, "safetensors"):
-        return read_named(read_safetensors(path)[0], module)
+    with reading(path, "weights"):
+        kind = _kind(path)
+    with reading(path, kind):
+        return _READERS[kind](path, module)
+
+
+def _kind(path: Path) -> str:
+    """By content: checkpoints go by many suffixes, and `torch.save(..., "model.h5")` is common."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"PK"):
+        with open_zip(path) as archive:
+            names = archive.namelist()
+        if any(name.endswith("/data.pkl") for name in names):
+            return "a PyTorch checkpoint"
+        return "a Keras file" if "config.json" in names else "a .npz archive"
+    if start.startswith(b"\x89HDF"):
+        return "a Keras file"
+    if start[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if start.startswith(b"\x80"):
+        return "a PyTorch checkpoint"
+    if start.startswith(b"\x08"):  # the field ir_version
+        return "ONNX"
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; fetch the file with git lfs pull")
+    if start.startswith(b"\x93NUMPY"):
+        raise ValueError("it is a single .npy array; save the named arrays together with np.savez")
+    raise ValueError("it is not a PyTorch, safetensors, npz, Keras or ONNX file")

@@ -1,7 +1,7 @@
 """What the readers share: checks of shapes, the choice among several LSTMs, and the wording of notes."""
 
 import importlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError, did_you_mean
 from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.model.activations import DEFAULT_ACTIVATIONS
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
@@ -63,8 +64,30 @@ def choose(module: str | None, lstms: Collection[str], others: Collection[str] =
     return chosen if set(chosen) & set(lstms) else choose(None, lstms) + chosen
 
 
+def choose_stack(module: str | None, lstms: Collection[str], obstacle: Callable[[str, str], str | None]) -> list[str]:
+    """Where the wiring is known, all the LSTMs by default. `obstacle` says why one does not feed the next."""
+    names = list(lstms) if module is None else choose(module, lstms)
+    for below, above in pairwise(names):
+        if reason := obstacle(below, above):
+            raise LstmdbgError(
+                f"{below} and {above} cannot be run as one stack: {reason}. Choose with module: {listed(lstms, 20)}"
+            )
+    return names
+
+
+def reachable(start: str, neighbours: Callable[[str], Iterable[str]]) -> list[str]:
+    """Nearest first, and without `start`."""
+    order, seen = [start], {start}
+    for name in order:
+        fresh = [each for each in dict.fromkeys(neighbours(name)) if each not in seen]
+        seen.update(fresh)
+        order += fresh
+    return order[1:]
+
+
 def describe(name: str, layers: Sequence[Layer]) -> Note:
     cell = layers[0].cells[0]
+    unusual = {gate: each.name for gate, each in cell.activations.items() if each != DEFAULT_ACTIVATIONS[gate]}
     traits = [
         f"{cell.inputs} inputs",
         f"{len(layers)} layers of {cell.hidden} units" if len(layers) > 1 else f"{cell.hidden} units",
@@ -72,6 +95,11 @@ def describe(name: str, layers: Sequence[Layer]) -> Note:
         "" if cell.projection is None else f"projected to {cell.outputs}",
         "" if cell.peepholes is None else "peepholes",
         "" if cell.biases else "no bias",
+        "" if layers[0].merge == "concat" else f"merged by {layers[0].merge}",
+        *(
+            f"{name} on {' '.join(g for g in unusual if unusual[g] == name)}"
+            for name in dict.fromkeys(unusual.values())
+        ),
     ]
     return Note("found", f"LSTM {name}: {', '.join(filter(None, traits))}")
 

@@ -1,9 +1,9 @@
 """A network from named tensors. They record no wiring, so the head and the embedding are matched by shape."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Literal
 
 from lstmdbg.errors import LstmdbgError
@@ -129,7 +129,8 @@ def _layers(module: Module, tensors: Mapping[str, Array]) -> list[Layer]:
 
 
 def _kinship(name: str, other: str) -> int:
-    return len(os.path.commonprefix([name.split("."), other.split(".")]))
+    """How many leading parts the two dotted names share."""
+    return sum(takewhile(bool, map(str.__eq__, name.split("."), other.split("."))))
 
 
 def _summary(keys: Sequence[str]) -> str:

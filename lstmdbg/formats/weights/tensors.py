@@ -1,8 +1,7 @@
-"""Named tensors, from a nested dict or a safetensors file, as NumPy arrays."""
+"""Named tensors, from nested dicts of any framework's tensors, as NumPy arrays."""
 
 from collections import deque
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,6 @@ import numpy as np
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
-
-_SAFETENSORS_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Array]:
@@ -55,7 +52,7 @@ def _from_torch(name: str, tensor: Any) -> Array | None:
     try:
         return tensor.numpy(force=True)
     except TypeError:  # sparse, or a type that NumPy lacks
-        return np.broadcast_to(np.uint8(0), tensor.shape)
+        return placeholder(tensor.shape)
 
 
 def widen_bfloat16(array: Array) -> Array:
@@ -67,19 +64,6 @@ def from_bfloat16_bits(data: Any) -> Array:
     return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors and the metadata."""
-    import safetensors
-
-    check_bytes(str(path), path.stat().st_size, FILE_BYTES)
-    with safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
-    tensors = {}
-    for name, stored in sorted(safetensors.deserialize(path.read_bytes())):
-        if stored["dtype"] == "BF16":
-            tensors[name] = from_bfloat16_bits(stored["data"]).reshape(stored["shape"])
-        elif stored["dtype"] in _SAFETENSORS_FLOATS:
-            tensors[name] = np.frombuffer(stored["data"], _SAFETENSORS_FLOATS[stored["dtype"]]).reshape(stored["shape"])
-        else:  # never a weight that can be run; its name and shape still serve messages
-            tensors[name] = np.broadcast_to(np.uint8(0), stored["shape"])
-    return tensors, metadata
+def placeholder(shape: Sequence[int]) -> Array:
+    """For a tensor that could never be run as a weight; its name and shape still serve messages."""
+    return np.broadcast_to(np.uint8(0), shape)

@@ -1,0 +1,114 @@
+"""Which Keras layer feeds which: as the config says or, for weights alone, as their order and sizes suggest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise, permutations
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.weights.common import choose, listed, reachable
+from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer
+from lstmdbg.formats.weights.keras_lstm import own_config
+
+_NOISE = {"Dropout", "SpatialDropout1D", "GaussianDropout", "AlphaDropout", "GaussianNoise"}
+_MOST_TO_ORDER = 6
+
+
+def is_noise(layer: KerasLayer) -> bool:
+    return layer.kind in _NOISE or any(own_config(layer).get(key) for key in ("dropout", "recurrent_dropout"))
+
+
+def passes_through(layer: KerasLayer) -> bool:
+    """At inference."""
+    if layer.kind == "Activation":
+        return own_config(layer).get("activation") == "linear"
+    return layer.kind in _NOISE or layer.kind in ("InputLayer", "Identity", "ActivityRegularization")
+
+
+def title(layer: KerasLayer) -> str:
+    return f"{layer.name} ({layer.kind})" if layer.kind else layer.name
+
+
+class Wiring:
+    def __init__(self, layers: Sequence[KerasLayer]) -> None:
+        self.layers = {layer.name: layer for layer in layers}
+
+    def feeder(self, layer: KerasLayer) -> KerasLayer | None:
+        """The nearest layer before this one that changes the sequence."""
+        names = reachable(layer.name, lambda name: self.layers[name].inputs[:1] if name in self.layers else ())
+        chain = (self.layers.get(name) for name in names)
+        return next((each for each in chain if each is None or not passes_through(each)), None)
+
+    def only_reader(self, layer: KerasLayer) -> KerasLayer | None:
+        readers = [each for each in self.after(layer) if not passes_through(each) and self.feeder(each) is layer]
+        return readers[0] if len(readers) == 1 else None
+
+    def after(self, layer: KerasLayer) -> list[KerasLayer]:
+        def readers(name: str) -> list[str]:
+            return [each.name for each in self.layers.values() if name in each.inputs]
+
+        return [self.layers[name] for name in reachable(layer.name, readers)]
+
+    def obstacle(self, below: str, above: str) -> str | None:
+        lower, upper = self.layers[below], self.layers[above]
+        if self.feeder(upper) is lower:
+            return None if _outputs(lower) == _inputs(upper) or lower.config else "their sizes do not fit"
+        between = [each for each in self.after(lower) if not passes_through(each) and upper in self.after(each)]
+        return (
+            f"{listed(map(title, between))} between them cannot be run"
+            if between
+            else "the one does not feed the other"
+        )
+
+
+def wire(file: KerasFile, module: str | None) -> Wiring:
+    if file.has_config:
+        return Wiring(file.layers)
+    in_order = file.in_order and (module is None or "," not in module)
+    chain = file.layers if in_order else _likely_chain(file.layers, module)
+    chained = [chain[0], *(replace(layer, inputs=(below.name,)) for below, layer in pairwise(chain))]
+    return Wiring(chained + [layer for layer in file.layers if layer not in chain])
+
+
+def _likely_chain(layers: list[KerasLayer], module: str | None) -> list[KerasLayer]:
+    lstms = {layer.name: layer for layer in layers if layer.kind == "LSTM"}
+    stack = [lstms[name] for name in choose(module, lstms)] if module else _stack_by_size(layers, list(lstms.values()))
+    embeddings = [each for each in layers if each.kind == "Embedding" and _outputs(each) == _inputs(stack[0])]
+    denses = [each for each in layers if each.kind == "Dense"]
+    is_top = len(stack) == len(lstms)
+    heads = denses if is_top and len(denses) == 1 else []
+    return [*(embeddings if len(embeddings) == 1 else []), *stack, *heads]
+
+
+def _stack_by_size(layers: list[KerasLayer], lstms: list[KerasLayer]) -> list[KerasLayer]:
+    """The file keeps the order among layers of one class, and no more."""
+    if len(lstms) == 1:
+        return lstms
+
+    def fits(order: Sequence[KerasLayer]) -> bool:
+        keeps_classes = sorted(order, key=_directions) == sorted(lstms, key=_directions)
+        return keeps_classes and all(_outputs(below) == _inputs(above) for below, above in pairwise(order))
+
+    orders = [order for order in (permutations(lstms) if len(lstms) <= _MOST_TO_ORDER else [lstms]) if fits(order)]
+    widths = {_outputs(each) for each in orders[0][:-1]} if orders else set()
+    harmless = ("LSTM", "Embedding", "Masking", "Dense")
+    suspects = [each for each in layers if not passes_through(each) and each.kind not in harmless]
+    suspects += [each for each in layers if each.kind == "Dense" and _inputs(each) == _outputs(each) in widths]
+    if len(orders) == 1 and not suspects:
+        return list(orders[0])
+    doubt = f"whether {listed(map(title, suspects))} lies between" if suspects else "the order of"
+    raise LstmdbgError(
+        f"weights alone do not say {doubt} the LSTMs {listed((each.name for each in lstms), 20)}. "
+        "Open the whole model, or choose with module: one, or those that feed each other, bottom first and separated by commas"
+    )
+
+
+def _directions(layer: KerasLayer) -> int:
+    return 2 if len(layer.weights) > 3 else 1
+
+
+def _inputs(layer: KerasLayer) -> int:
+    return len(layer.weights[0])
+
+
+def _outputs(layer: KerasLayer) -> int:
+    return len(layer.weights[1]) * _directions(layer) if layer.kind == "LSTM" else layer.weights[0].shape[1]

@@ -1,0 +1,143 @@
+"""An ONNX graph's wiring, and the values that follow from its constants by moving elements about."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.weights.common import reachable, require
+from lstmdbg.formats.weights.tensors import widen_bfloat16
+from lstmdbg.limits import FILE_BYTES, check_bytes
+from lstmdbg.model.arrays import Array
+
+Node = Any
+
+RESHAPING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+MOVING = RESHAPING | {"Slice", "Split", "Gather", "Concat"}
+_EVALUATED = MOVING | {"Constant", "Shape", "ReduceSum", "ReduceMean", "ReduceProd", "Mul"}
+
+
+def attributes(node: Node) -> dict[str, Any]:
+    helper = require("onnx", "ONNX").helper
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+class Graph:
+    """The main graph or a subgraph, which also sees the names of the graphs around it."""
+
+    def __init__(self, proto: Any, opset: int, folder: Path, outer: "Graph | None" = None) -> None:
+        self.proto, self.opset, self.folder = proto, opset, folder
+        self.nodes: list[Node] = list(proto.node)
+        self.outputs = [output.name for output in proto.output]
+        self.producers: dict[str, Node] = dict(outer.producers) if outer else {}
+        self._stored: dict[str, Any] = dict(outer._stored) if outer else {}
+        self._stored |= {tensor.name: tensor for tensor in proto.initializer}
+        self.consumers: dict[str, list[Node]] = defaultdict(list)
+        self._bytes = 0
+        for node in self.nodes:
+            self.producers |= {name: node for name in node.output if name}
+            if node.op_type == "Constant" and "value" in (given := attributes(node)):
+                self._stored[node.output[0]] = given["value"]
+            for name in filter(None, node.input):
+                self.consumers[name].append(node)
+
+    def with_subgraphs(self) -> Iterator["Graph"]:
+        yield self
+        for node in self.nodes:
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    yield from Graph(attribute.g, self.opset, self.folder, self).with_subgraphs()
+
+    def upstream(self, name: str) -> list[Node]:
+        """The nodes that a tensor's values come from, nearest first."""
+        names = [name, *reachable(name, lambda each: _data_inputs(self.producers.get(each)))]
+        return [self.producers[each] for each in names if each in self.producers]
+
+    def downstream(self, name: str) -> list[Node]:
+        def readers(each: str) -> list[Node]:
+            return [node for node in self.consumers[each] if node.op_type != "Shape"]
+
+        names = reachable(name, lambda each: (output for node in readers(each) for output in node.output))
+        return [node for each in (name, *names) for node in readers(each)]
+
+    def source(self, name: str, through: set[str]) -> str:
+        """The tensor that reaches `name` through these kinds of node."""
+        for _ in self.producers:  # bounded, since a damaged graph may have a cycle
+            if name in self.producers and self.producers[name].op_type in through:
+                name = self.producers[name].input[0]
+            else:
+                break
+        return name
+
+    def value(self, name: str, known: dict[str, Array | None] | None = None) -> Array | None:
+        """None when it takes real computation, or an input that is not `known`. Results are added to `known`."""
+        known = {} if known is None else known
+        pending = [name]
+        while pending:
+            wanted = pending.pop()
+            node = self.producers.get(wanted)
+            if wanted in self._stored and known.get(wanted) is None:
+                known[wanted] = self._load(self._stored[wanted])
+            elif node is None or node.op_type not in _EVALUATED or node.domain not in ("", "ai.onnx"):
+                known.setdefault(wanted, None)
+            elif wanted not in known:
+                known[wanted] = None
+                pending += [wanted, *(each for each in node.input if each and each not in known)]
+            elif known[wanted] is None:
+                inputs = {each: array for each in node.input if (array := known.get(each)) is not None}
+                if all(each in inputs for each in node.input if each):
+                    known |= self._run(node, inputs)
+        return known[name]
+
+    def fills_with_zeros(self, constant_of_shape: Node) -> bool:
+        return not any(self._load(fill).any() for fill in attributes(constant_of_shape).values())
+
+    def _run(self, node: Node, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        from onnx.reference import ReferenceEvaluator
+
+        operands = [inputs[each] for each in node.input if each]
+        if node.op_type == "Dropout":
+            return {node.output[0]: operands[0]}
+        try:
+            self._spend(_most_bytes(node, operands))
+            with np.errstate(all="ignore"):
+                results = ReferenceEvaluator(node, opsets={node.domain: self.opset}).run(None, dict(inputs))
+        except LstmdbgError:
+            raise
+        except Exception:  # the node does not take tensors of these sizes
+            return {}
+        return {name: widen_bfloat16(np.asarray(each)) for name, each in zip(node.output, results, strict=False)}
+
+    def _load(self, tensor: Any) -> Array:
+        onnx = require("onnx", "ONNX")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+            file = (self.folder / location).resolve()
+            if not file.is_relative_to(self.folder.resolve()):
+                raise LstmdbgError(f"{tensor.name} is stored in {location}, outside the model's folder")
+            if not file.is_file():
+                raise LstmdbgError(f"{tensor.name} is stored in {location}, which is missing from {self.folder}")
+            check_bytes(str(file), file.stat().st_size, FILE_BYTES)
+        return widen_bfloat16(onnx.numpy_helper.to_array(tensor, str(self.folder)))
+
+    def _spend(self, size: int) -> None:
+        self._bytes += size
+        check_bytes("the graph's constants", self._bytes, FILE_BYTES)
+
+
+def _data_inputs(node: Node | None) -> list[str]:
+    return [] if node is None or node.op_type == "Shape" else [name for name in node.input if name]
+
+
+def _most_bytes(node: Node, operands: list[Array]) -> int:
+    """A bound on what the node allocates."""
+    if node.op_type == "Gather":
+        data, indices = operands
+        return data.nbytes // data.shape[attributes(node).get("axis", 0)] * indices.size
+    if node.op_type == "Mul":
+        return 8 * math.prod(np.broadcast_shapes(*(each.shape for each in operands)))
+    return sum(each.nbytes for each in operands)

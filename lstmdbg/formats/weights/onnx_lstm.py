@@ -1,0 +1,107 @@
+"""One ONNX LSTM node as a layer. Where the standard is vague, this follows ONNX Runtime."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.weights.common import checked, listed
+from lstmdbg.formats.weights.onnx_activations import complement, from_spec, take_spec
+from lstmdbg.formats.weights.onnx_graph import MOVING, Graph, Node, attributes
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import Cell, Layer, reorder
+from lstmdbg.model.problem import Note
+
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_REVERSED = {b"forward": (False,), b"reverse": (True,), b"bidirectional": (False, True)}
+
+
+class LstmNode:
+    def __init__(self, name: str, node: Node, graph: Graph) -> None:
+        self.name, self.node, self.graph = name, node, graph
+        self.inputs = {role: tensor for role, tensor in zip(_INPUTS, node.input, strict=False) if tensor}
+        self.outputs = {role: tensor for role, tensor in zip(("Y", "Y_h"), node.output, strict=False) if tensor}
+        self.attributes = attributes(node)
+        self.batch_first = self.attributes.get("layout", 0) == 1
+
+    def layer(self) -> Layer:
+        given = self.attributes
+        directions = _REVERSED[given.get("direction", b"forward")]
+        count = len(directions)
+        hidden = given.get("hidden_size") or self._weight("R", count, None, None).shape[2]
+        W, R = self._weight("W", count, 4 * hidden, None), self._weight("R", count, 4 * hidden, hidden)
+        B = self._weight("B", count, 8 * hidden) if "B" in self.inputs else None
+        P = self._weight("P", count, 3 * hidden) if "P" in self.inputs else None
+        alphas, betas = iter(given.get("activation_alpha", ())), iter(given.get("activation_beta", ()))
+        kinds = given.get("activations") or [b"Sigmoid", b"Tanh", b"Tanh"] * count
+        if len(kinds) != 3 * count:
+            raise LstmdbgError(f"{self.name} lists {len(kinds)} activations, but needs {3 * count}")
+        specs = [take_spec(kind.decode(), alphas, betas) for kind in kinds]
+        cells = []
+        for d, reverse in enumerate(directions):
+            gate, g = (from_spec(spec._replace(clip=given.get("clip"))) for spec in specs[3 * d : 3 * d + 2])
+            cell = Cell.from_blocks(
+                "iofg",
+                W[d],
+                R[d],
+                () if B is None else np.split(B[d], 2),
+                peepholes=None if P is None else reorder(P[d].reshape(3, -1), "iof", "fio"),
+                reverse=reverse,
+                activations={"f": gate, "i": gate, "o": gate, "g": g, "c": from_spec(specs[3 * d + 2])},
+            )
+            cells.append(_coupled(cell) if given.get("input_forget") else cell)
+        return Layer(tuple(cells))
+
+    def initial(self, role: str, layer: Layer) -> list[Array] | None:
+        """For each cell, (1 or samples, units); None when the graph takes or computes the state as it runs."""
+        count, hidden, graph = len(layer.cells), layer.cells[0].hidden, self.graph
+        zeros = [np.zeros((1, hidden))] * count
+        if role not in self.inputs:
+            return zeros
+        origin = graph.source(self.inputs[role], MOVING - {"Concat"} | {"Expand", "Tile"})
+        filler = graph.producers.get(origin)
+        if filler is not None and filler.op_type == "ConstantOfShape":
+            return zeros if graph.fills_with_zeros(filler) else None
+        if (constant := graph.value(origin)) is not None and not constant.any():
+            return zeros
+        state = graph.value(graph.source(self.inputs[role], {"Expand"}))
+        if state is None or state.ndim != 3:
+            return None
+        state = state.swapaxes(0, 1) if self.batch_first else state
+        state = np.broadcast_to(state, (count, state.shape[1], hidden))
+        return list(state[:, :1] if (state == state[:, :1]).all() else state)
+
+    def notes(self) -> list[Note]:
+        notes = []
+        if "sequence_lens" in self.inputs:
+            notes.append(Note("left out", "the graph's sequence_lens; give them as lengths"))
+        if self.attributes.get("input_forget"):
+            notes.append(
+                Note("assumed", "input_forget as W_f = -W_i, so f = 1 - i until training or an edit parts them")
+            )
+        return notes
+
+    def _weight(self, role: str, *shape: int | None) -> Array:
+        array = self.graph.value(self.inputs[role])
+        if array is not None:
+            return checked(f"{role} of {self.name}", array, *shape)
+        makers = [node.op_type for node in self.graph.upstream(self.inputs[role]) if node.op_type != "Constant"]
+        if "DequantizeLinear" in makers:
+            raise LstmdbgError(f"{self.name} is quantised, and cannot be run; open the model it was made from")
+        origin = f"is computed by {listed(makers)}" if makers else "is an input of the graph"
+        raise LstmdbgError(f"the file does not store the weights of {self.name}: {role} {origin}")
+
+
+def _coupled(cell: Cell) -> Cell:
+    """f = 1 - i, by giving the forget gate the input gate's weights, negated."""
+
+    def mirrored(blocks: Array, rows: int) -> Array:
+        return np.concatenate([-blocks[rows : 2 * rows], blocks[rows:]])
+
+    return replace(
+        cell,
+        W=mirrored(cell.W, cell.hidden),
+        biases=tuple(mirrored(bias, cell.hidden) for bias in cell.biases),
+        peepholes=None if cell.peepholes is None else mirrored(cell.peepholes, 1),
+        activations={**cell.activations, "f": complement(cell.activations["i"])},
+    )
