@@ -85,6 +85,7 @@ def _by_role(given: Any, role: str, what: str, report: Report, only: bool = Fals
         given = _read_file(report.reads(what))
     if not isinstance(given, Mapping):
         return {role: _convert(given, role, what)}
+    given = {key: value for key, value in given.items() if value is not None}
     keys = _keys_by_role(list(given), role, what)
     if only:
         keys = {role: keys[role]}
@@ -149,7 +150,7 @@ def _with_axes(x: Array, settings: Settings, network: Network | None, report: Re
         raise LstmdbgError(f"data of shape {shape} is {x.dtype}, but an embedding takes token ids; save it as integers")
     is_one_sample = x.ndim == 1 or shape[1] == (width or 1)
     if is_one_sample:
-        x = x.reshape(1, -1, width if width == shape[-1] else 1)
+        x = x.reshape(1, -1, shape[-1] if width == shape[-1] else 1)
     elif width in (None, 1):
         x = x[..., None]
     else:

@@ -14,6 +14,7 @@ from lstmdbg.formats.tables.parquet import read_parquet
 from lstmdbg.formats.tables.series import read_series
 from lstmdbg.formats.text import read_text
 from lstmdbg.limits import GIB, check_bytes
+from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Network
 from lstmdbg.model.tasks import DATA_STREAM, TASKS
 from lstmdbg.settings import Settings
@@ -73,6 +74,7 @@ def _random(settings: Settings, network: Network, report: Report) -> Source:
     shape = (settings.get("batch", _RANDOM_SAMPLES), settings.get("window", _RANDOM_STEPS), network.inputs)
     check_bytes("the random input", 8 * math.prod(shape), GIB, "use a smaller window or batch")
     random = np.random.default_rng([seed, DATA_STREAM])
+    x: Array
     if network.embedding is None:
         x, kind = random.standard_normal(shape), "unit normal"
     else:

@@ -46,7 +46,7 @@ def id_range(ids: Array, dataset: Dataset) -> tuple[int, int]:
         part = ids[rows] if real is None else ids[rows][real]
         part = part[np.isfinite(part)] if ids.dtype.kind == "f" else part
         low, high = min(low, int(part.min(initial=0))), max(high, int(part.max(initial=0)))
-    return low, high
+    return low, min(high, 2**64)
 
 
 def with_states(dataset: Dataset, extras: Mapping[str, Any], network: Network, report: Report) -> Dataset:

@@ -44,20 +44,18 @@ def load(settings: Settings) -> Problem:
     body: Network | Blueprint
     if loaded is None:
         body = models.blueprint(settings, _input_width(dataset), dataset.has_tokens)
+        if dataset.has_tokens and not dataset.vocabulary:
+            report.assumed(f"a vocabulary of {body.inputs:,}, {'embedded' if body.embedding else 'one-hot'}")
     else:
         body = _fit_to_inputs(loaded, dataset, report)
-    targets = None
-    if source.y is not None:
-        targets = read_targets(source.y, source.per_step, dataset, settings, _fixed_outputs(body, settings), report)
-        dataset = replace(dataset, y=targets.y)
+    targets = _targets(settings, source, body, dataset, report)
+    dataset = replace(dataset, y=None if targets is None else targets.y)
 
     dtype = np.dtype(settings.get("dtype", "float64" if weights is None else weights.dtype))
     batch = min(settings.get("batch", source.defaults.get("batch", _BATCH)), dataset.samples)
     readout = _readout(settings, body, dataset, targets, extras.get("dy"))
-    head, outputs = _head(settings, body, targets)
-    outputs = outputs or (extras["dy"].shape[-1] if "dy" in extras and extras["dy"].ndim else 1)
-    if isinstance(body, Blueprint) and dataset.vocabulary and targets is not None and targets.are_class_ids:
-        outputs = len(dataset.vocabulary)
+    head = _head(settings, body, targets)
+    outputs = _fixed_outputs(body, settings) or _fresh_outputs(dataset, targets, extras.get("dy"))
     models.Footprint.of(body).check(outputs * (head != "none"), dataset.steps, batch, readout == "all", dtype)
 
     network = fresh_network(body) if isinstance(body, Blueprint) else body
@@ -129,6 +127,36 @@ def _fixed_outputs(body: Network | Blueprint, settings: Settings) -> int | None:
     return body.outputs if body.W_out is not None or settings.get("head", "none") == "none" else None
 
 
+def _fresh_outputs(dataset: Dataset, targets: Targets | None, dy: Any) -> int:
+    if targets is None:
+        return 1 if dy is None else np.atleast_1d(dy).shape[-1]
+    return len(dataset.vocabulary) if dataset.vocabulary and targets.are_class_ids else targets.outputs
+
+
+def _targets(
+    settings: Settings, source: Source, body: Network | Blueprint, dataset: Dataset, report: Report
+) -> Targets | None:
+    if source.y is None:
+        return None
+    fixed, remarks = _fixed_outputs(body, settings), Report()
+    targets = read_targets(source.y, source.per_step, dataset, settings, fixed, remarks)
+    headless = _head(settings, body, targets) == "none"
+    # Labels that a head is too narrow for are a fault to be debugged, so they run.
+    fits = (not headless or targets.outputs <= (fixed or 0)) if targets.are_class_ids else targets.outputs == fixed
+    if fixed is None or fits:
+        report.notes += remarks.notes
+        return targets
+    are_implied = source.per_step is not None and "target" not in settings  # by a task, a table or a text
+    if are_implied and settings.get("head") == "none":
+        return None
+    advice = ["head=linear adds a fresh head"] * headless + ["target= picks columns"] * bool(source.target_names)
+    advice += ["head=none runs forward only"] * are_implied
+    problem = f"targets of shape {source.y.shape} need {counted(targets.outputs, 'output')}"
+    raise LstmdbgError(
+        "; ".join([f"{problem}, but the model{', which has no head,' * headless} gives {fixed}", *advice])
+    )
+
+
 def _readout(settings: Settings, body: Network | Blueprint, dataset: Dataset, targets: Targets | None, dy: Any) -> str:
     if "readout" in settings:
         return settings["readout"]
@@ -140,20 +168,9 @@ def _readout(settings: Settings, body: Network | Blueprint, dataset: Dataset, ta
     return "final" if reverse or dataset.real_steps(slice(1)) is not None else "last"
 
 
-def _head(settings: Settings, body: Network | Blueprint, targets: Targets | None) -> tuple[str, int | None]:
-    """Its activation, and its number of outputs where anything says."""
+def _head(settings: Settings, body: Network | Blueprint, targets: Targets | None) -> str:
     head = body.head if isinstance(body, Network) else "none" if targets is None else "linear"
-    head = settings.get("head", "sigmoid" if head == "linear" and settings.get("loss") == "bce" else head)
-    fixed = _fixed_outputs(body, settings)
-    if targets is None or fixed is None:
-        return head, fixed if targets is None else targets.outputs
-    if not targets.are_class_ids and targets.outputs != fixed:
-        advice = "; head=linear adds a fresh head" if head == "none" else ""
-        raise LstmdbgError(
-            f"the targets have {counted(targets.outputs, 'output')} (shape {targets.y.shape}), "
-            f"but the model{', which has no head,' if head == 'none' else ''} gives {fixed}{advice}"
-        )
-    return head, fixed
+    return settings.get("head", "sigmoid" if head == "linear" and settings.get("loss") == "bce" else head)
 
 
 def _training(

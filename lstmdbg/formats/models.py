@@ -18,6 +18,7 @@ from lstmdbg.settings import SIZE, Setting, Settings
 
 _HIDDEN = 32
 _MOST_LAYERS = 1000
+_FEW_IDS = 10_000
 _PARAMETER_COPIES = 6  # the initial ones, the current, the updated, the gradient and two moments
 _OUTPUT_COPIES = 6  # logits, y_pred, y_true and the gradients
 _GATES_OF = {"activation": "gc", "gate_activation": "fio"}
@@ -52,6 +53,8 @@ class Footprint:
         size = tape + (_PARAMETER_COPIES * parameters + outputs) * dtype.itemsize
         what = f"a model of {parameters:,} parameters ({self.cells[0][0]:,} inputs, {head or self.top:,} outputs)"
         advice = "use a smaller hidden, layers, window or batch"
+        if max(self.cells[0][0], head, self.embedding) > _FEW_IDS:
+            advice += "; integers count as token or class ids, so save plain numbers as floats"
         check_bytes(f"{what} over {steps:,} steps at batch {batch:,}", size, MODEL_BYTES, advice)
 
 

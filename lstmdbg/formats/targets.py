@@ -40,7 +40,7 @@ def read_targets(
         per_step = _has_time_axis(y, dataset.steps, settings, outputs)
     if "readout" in settings and per_step != (settings["readout"] == "all"):
         has = "one for each step" if per_step else "one for each sample"
-        raise LstmdbgError(f"readout={settings['readout']} does not fit targets of shape {given}, {has}")
+        raise LstmdbgError(f"the model's readout={settings['readout']} does not fit targets of shape {given}, {has}")
     if per_step and given[1] != dataset.steps:
         raise LstmdbgError(f"targets of shape {given} have {counted(given[1], 'step')}; the data has {dataset.steps}")
 

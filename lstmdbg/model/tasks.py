@@ -83,7 +83,7 @@ _ALL = [
         f"repeat the first {_TO_COPY} symbols after the > sign",
         _copy,
         samples=1024,
-        window=20,
+        window=10,
         shortest=2 * _TO_COPY + 1,
         per_step=True,
         defaults={"optimizer": "adam", "lr": 0.01, "epochs": 30},

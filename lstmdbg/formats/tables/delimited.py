@@ -12,11 +12,11 @@ from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.source import Report, counted, listed
 from lstmdbg.formats.tables.cells import is_number, read_number
 from lstmdbg.formats.tables.layout import SEPARATORS, Layout, find_layout, fit, is_comment, kind_of, split
-from lstmdbg.formats.tables.table import Column, Table, distinct
+from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 
-_HEAD_LINES, _HEAD_CHARACTERS = 500, 2**16
+_HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 500, 2**16, 2**20
 _CELLS_PER_STRETCH = 2**14
 _FOOTER_ROWS = 30
 _PROBES = 16
@@ -63,9 +63,7 @@ class _ColumnReader:
 
     def column(self, path: Path, is_index: bool) -> Column:
         if self.stray is None:
-            values = np.concatenate(self.parts)
-            counts_rows = is_index and bool((np.diff(values) == 1).all())
-            return Column(self.name, values, "no values" if not self.numbers else "row numbers" * counts_rows)
+            return numeric_column(self.name, np.concatenate(self.parts), is_index)
         line, cell = self.stray
         if self.words > self.numbers:
             return Column(self.name, left_out=f"text, such as {cell[:20]!r}")
@@ -87,12 +85,12 @@ def read_delimited(path: Path, decimal: str | None, or_prose: bool, report: Repo
         if start.count("\0") + start.count("\ufffd") > len(start) / 4:
             raise LstmdbgError(f"{path} is not UTF-8 text; data is .npy, .npz, .parquet, or a table or text in UTF-8")
         try:
-            layout = find_layout(head[:_HEAD_LINES], decimal)
-            if or_prose and not (layout and layout.is_regular):
+            layout = find_layout([line[:_LONGEST_LINE] for line in head[:_HEAD_LINES]], decimal, or_prose)
+            if layout is None and or_prose:
                 return None
             if layout is None:
                 raise LstmdbgError(
-                    f"first {counted(min(len(head), _HEAD_LINES), 'line')}: there is no column of numbers"
+                    f"down to line {min(len(head), _HEAD_LINES)}: found no rows with a column of numbers"
                 )
             lines = islice(chain(head, file), layout.first_line - 1, None)
             return _read_rows(path, split(lines, layout.separator, layout.first_line, strict=True), layout, report)

@@ -17,6 +17,7 @@ SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": 
 Kind = Literal["missing", "number", "date", "word"]
 Fit = Literal["data", "mixed", "words"]
 
+_MOST = 0.7
 _COMMENT = re.compile(r"^# +([^\s\"]+)")  # keeps the sign with the first word, where spaces separate
 _DATE = re.compile(r"\s*(\d|[^\W\d]{1,9}[-\s./]+\d)")
 
@@ -34,7 +35,6 @@ class Layout:
     titles: list[Row]  # the other rows above the data
     first_line: int
     mark: str | None
-    is_regular: bool  # whether this is surely a table, and no prose that happens to hold numbers
 
 
 def split(
@@ -71,8 +71,8 @@ def fit(cells: list[str], kinds: list[Kind]) -> Fit:
     return "data" if all(agree) and len(cells) >= len(kinds) else "mixed"
 
 
-def find_layout(lines: list[str], decimal: str | None) -> Layout | None:
-    """None if there is no column of numbers."""
+def find_layout(lines: list[str], decimal: str | None, or_prose: bool) -> Layout | None:
+    """None if there is no column of numbers, or if the file may be prose and looks like it."""
     by_separator = {
         separator: [Row(*row) for row in split(lines, separator) if "".join(row[1]).strip()] for separator in SEPARATORS
     }
@@ -82,22 +82,20 @@ def find_layout(lines: list[str], decimal: str | None) -> Layout | None:
     rows = by_separator[separator]
     kinds = _column_kinds(rows)
     fits = [fit(row.cells, kinds) for row in rows]
-    if "number" not in kinds or "data" not in fits:
+    first = next((k for k, row in enumerate(rows) if fits[k] == "data" and _has_numbers(row.cells, kinds)), None)
+    if first is None or (or_prose and _is_prose(rows, first, kinds, separator)):
         return None
-    first = fits.index("data")
+    header: Row | None
     if first == 0 and _counts_its_columns(rows):
         header, first = rows[0], 1
     else:
-        while first and fits[first - 1] == "mixed" and _is_spoiled_data(rows[first - 1].cells, kinds):
+        while first and fits[first - 1] != "words" and _is_spoiled_data(rows[first - 1].cells, kinds):
             first -= 1
+        first -= _hides_under_header(rows, first, kinds)
         header = _header(rows[:first], kinds)
     cells = {cell for row in rows[first:] for cell, kind in zip(row.cells, kinds, strict=False) if kind == "number"}
-    is_regular = (
-        fits.count("data") >= max(2, 0.7 * (len(rows) - first), first) and kinds.count("word") <= len(kinds) * 0.7
-    )
-    is_regular &= sum(len(row.cells) == len(rows[first].cells) for row in rows[first:]) >= 0.7 * (len(rows) - first)
     titles = [row for row in rows[:first] if header is None or row.line != header.line]
-    return Layout(separator, kinds, header, titles, rows[first].line, decimal or decimal_mark(cells), is_regular)
+    return Layout(separator, kinds, header, titles, rows[first].line, decimal or decimal_mark(cells))
 
 
 def _body(rows: list[Row]) -> list[list[str]]:
@@ -105,6 +103,26 @@ def _body(rows: list[Row]) -> list[list[str]]:
     numeric = [cells for _, cells in rows if not is_comment(cells) and "number" in map(kind_of, cells)]
     widths = Counter(map(len, reversed(numeric))).most_common(1)
     return [cells for cells in numeric if len(cells) == widths[0][0]]
+
+
+def _is_prose(rows: list[Row], first: int, kinds: list[Kind], separator: str) -> bool:
+    """Prose may hold numbers too, but its lines do not agree on where."""
+    if len(kinds) > 1 and all(kind_of(cell) == "number" for row in rows for cell in row.cells):
+        return False
+    width = len(rows[first].cells)
+    fitting = sum(len(cells) == width and fit(cells, kinds) != "words" for _, cells in rows)
+    has_sentences = separator == " " and kinds.count("word") > len(kinds) / 2
+    return has_sentences or fitting < max(2, _MOST * (len(rows) - first), first / 2)
+
+
+def _has_numbers(cells: list[str], kinds: list[Kind]) -> bool:
+    """A padded title does not count, even one like `2024,,`."""
+    pairs = zip(cells, kinds, strict=False)
+    return not _is_title(cells, kinds) and any(kind_of(cell) == kind == "number" for cell, kind in pairs)
+
+
+def _is_title(cells: list[str], kinds: list[Kind]) -> bool:
+    return len(kinds) > 1 and not "".join(cells[1:]).strip()
 
 
 def _separator(by_separator: dict[str, list[Row]]) -> str:
@@ -165,23 +183,36 @@ def _counts_its_columns(rows: list[Row]) -> bool:
 
 
 def _is_spoiled_data(cells: list[str], kinds: list[Kind]) -> bool:
-    """A row with a stray word or with gaps, as against a header such as `month,2023,2024`."""
-    return len(cells) >= len(kinds) and fit(cells[:1], kinds[:1]) != "words"
+    """A row with a stray word or with gaps, as against a header such as `month,2023,2024` or a row of units."""
+    are_units = len(cells) > 1 and set(cells) <= {"", "-"}
+    return len(cells) >= len(kinds) and not are_units and fit(cells[:1], kinds[:1]) != "words"
+
+
+def _hides_under_header(rows: list[Row], first: int, kinds: list[Kind]) -> bool:
+    """Whether the row above `first` is data whose only number is spoiled, such as `about 20`, and not the header."""
+    if first < 2:
+        return False
+    above, row, below = rows[first - 2 : first + 1]
+    if above.line + 1 != row.line or len(above.cells) != len(row.cells) or is_comment(above.cells):
+        return False
+    if _is_title(above.cells, kinds) or _is_title(row.cells, kinds) or kinds.count("number") > 1 or "date" in kinds:
+        return False
+    holds_number = any(is_number(word.strip("~<>?*")) for cell in row.cells for word in cell.split())
+    return holds_number or any(own == other != "" for own, other in zip(row.cells, below.cells, strict=False))
 
 
 def _header(above: list[Row], kinds: list[Kind]) -> Row | None:
     """Of the rows just above the data, the one with most names: the others give units, groups or a title."""
 
     def names(row: Row) -> int:
-        return len({cell for cell in row.cells if cell.strip() and cell[0] not in "(["})
+        return len({cell for cell in row.cells[: len(kinds)] if cell.strip() and cell[0] not in "(["})
 
     block = [Row(line, [cells[0].removeprefix("# "), *cells[1:]]) for line, cells in above[-3:]]
     block = [row for row in block if len(row.cells) >= len(kinds)] or block[-1:]
     header = max(reversed(block), key=names, default=None)
     if header is None:
         return None
-    is_title = len(kinds) > 1 and not "".join(header.cells[1:]).strip()
-    if is_title or (len(header.cells) < len(kinds) and is_comment(above[-1].cells)):
+    if _is_title(header.cells, kinds) or (len(header.cells) < len(kinds) and is_comment(above[-1].cells)):
         return None
     if len(header.cells) < len(kinds):
         problem = f"the header has {len(header.cells)} names, but the rows have {len(kinds)} fields"

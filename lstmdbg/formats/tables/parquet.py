@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lstmdbg.formats.source import Report, counted
-from lstmdbg.formats.tables.table import Column, Table, distinct
+from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
 
 _OFFLINE = {"autoinstall_known_extensions": "false", "autoload_known_extensions": "false"}
@@ -26,9 +26,7 @@ def read_parquet(path: Path, report: Report) -> Table:
     columns = []
     for k, (name, kind) in enumerate(zip(names, kinds, strict=True)):
         if k in numeric:
-            column = np.ma.filled(values[f"c{k}"], np.nan)
-            reason = "no values" if np.isnan(column).all() else "row numbers" * (name == "__index_level_0__")
-            columns.append(Column(name, column, reason))
+            columns.append(numeric_column(name, np.ma.filled(values[f"c{k}"], np.nan), name == "__index_level_0__"))
         else:
             columns.append(Column(name, left_out="text" if kind == "varchar" else kind))
     report.found(f"{path.name}: {counted(rows, 'row')}")

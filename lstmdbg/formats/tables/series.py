@@ -3,7 +3,7 @@
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError, did_you_mean
-from lstmdbg.formats.source import Report, Source, counted, listed
+from lstmdbg.formats.source import Report, Source, counted, listed, refuse
 from lstmdbg.formats.tables.table import Column, Table
 from lstmdbg.formats.targets import wants_classes
 from lstmdbg.formats.windows import Windows
@@ -41,6 +41,8 @@ def read_series(table: Table, settings: Settings, report: Report) -> Source:
     are_labels = wants_classes(settings) or settings.get("loss") == "bce"
     x, y = values[:, : len(inputs)], values if outputs is inputs and not are_labels else values[:, wanted]
     if "scale" in settings:
+        if not np.isnan(settings.get("mask_value", np.nan)):
+            refuse(settings, ["mask_value"], "scale changes the value that it looks for")
         _scale(values, settings["scale"])
         y = y if are_labels or y is values else values[:, wanted]
         report.found(f"scale={settings['scale']}: each {'input ' * are_labels}column, over all rows")

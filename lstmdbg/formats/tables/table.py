@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from lstmdbg.model.arrays import Array
 
 
@@ -23,11 +25,25 @@ class Table:
     unit: str = "line"
 
 
+def numeric_column(name: str, values: Array, is_index: bool) -> Column:
+    """`is_index` says that it stands where pandas writes its index."""
+    if np.isnan(values).all():
+        return Column(name, values, "no values")
+    if (values[1:] > values[:-1]).all():
+        if name.lower() in ("date", "datetime", "timestamp"):
+            return Column(name, values, "dates")
+        if is_index and (values == np.floor(values)).all():
+            return Column(name, values, "row numbers")
+    return Column(name, values)
+
+
 def distinct(names: Iterable[str]) -> list[str]:
-    """A column with no name goes by its position, from 1; a repeated name gets its position added."""
+    """Columns with no names go by their positions, from 1; a repeated name gets its position added."""
+    given = [" ".join(name.split()) for name in names]
+    has_header = any(given)
     seen: dict[str, None] = {}
-    for position, given in enumerate(names, 1):
-        name = " ".join(given.split()) or str(position)
+    for position, own in enumerate(given, 1):
+        name = own or (f"unnamed_{position}" if has_header else str(position))
         while name in seen:
             name = f"{name}_{position}"
         seen[name] = None
