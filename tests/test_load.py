@@ -212,6 +212,7 @@ def test_arrays_are_copied_and_files_mapped(tmp_path):
         ({"data": X, "lr": 0.1}, "without targets"),
         ({"data": "absent.csv"}, "no such file"),
         ({"data": [[1.0], [1.0, 2.0]]}, "no regular array"),
+        ({"data": X.astype("f2"), "mask_value": -1e9}, "cannot occur"),
         ({"data": X * 1j}, "real numbers"),
         ({"data": X[:0]}, "empty"),
         ({"data": X[None]}, "must be .samples, time, features"),

@@ -33,6 +33,10 @@ def with_padding(dataset: Dataset, extras: Mapping[str, Any], mask_value: float 
             raise LstmdbgError("mask must hold only 1 (a real step) and 0 (padding)")
         mask = mask.reshape(samples, steps).astype(bool, copy=False)
         report.found("mask: true or 1 marks a real step")
+    if mask_value is not None and dataset.x.dtype.kind == "f":
+        largest = float(np.finfo(dataset.x.dtype).max)
+        if largest < abs(mask_value) < np.inf:
+            raise LstmdbgError(f"mask_value={mask_value:g} cannot occur in data of {dataset.x.dtype}")
     return replace(dataset, lengths=lengths, mask=mask, mask_value=mask_value)
 
 

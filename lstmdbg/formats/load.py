@@ -33,6 +33,8 @@ def load(settings: Settings) -> Problem:
     loaded = None if weights is None else models.adapt(weights, settings, report)
     if weights is not None and loaded is not None:
         settings = {**_stated(weights, loaded), **settings}
+        if "data" not in settings and (samples := max(map(len, weights.h0 or weights.c0 or ()), default=1)) > 1:
+            settings = {"batch": samples, **settings}  # random input must have as many as the stored state
     source = read_data(settings, loaded, report)
 
     extras = {name: state for name in ("h0", "c0") if (state := getattr(weights, name, None)) is not None}
