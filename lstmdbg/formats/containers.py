@@ -12,6 +12,14 @@ from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 
 _REASON_CHARACTERS = 300
+_PICKLED = "it holds Python objects, and unpickling can run code; save numeric arrays, each under its own name"
+_PLAIN_WORDS = {
+    "allow_pickle": _PICKLED,
+    "Python objects": _PICKLED,
+    "mmap length": "it is cut short",
+    "EOF": "it is cut short",
+    "magic string": "it was not written by np.save",
+}
 
 
 @contextmanager
@@ -46,7 +54,10 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 def read_npy(path: str | Path) -> Array:
     """A read-only memory map."""
     with reading(Path(path), "a .npy array"):
-        return np.lib.format.open_memmap(path, mode="r")
+        try:
+            return np.lib.format.open_memmap(path, mode="r")
+        except ValueError as error:
+            raise _in_plain_words(error) from None
 
 
 def read_npz(path: str | Path) -> dict[str, Array]:
@@ -58,8 +69,11 @@ def read_npz(path: str | Path) -> dict[str, Array]:
                     try:
                         arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
                     except ValueError as error:
-                        pickled = "it holds pickled Python objects; save each array under a name of its own"
-                        raise ValueError(f"{name}: {pickled if 'allow_pickle' in str(error) else error}") from None
+                        raise ValueError(f"{name}: {_in_plain_words(error)}") from None
         if not arrays:
             raise ValueError("it holds no arrays")
     return arrays
+
+
+def _in_plain_words(error: ValueError) -> ValueError:
+    return next((ValueError(plain) for words, plain in _PLAIN_WORDS.items() if words in str(error)), error)

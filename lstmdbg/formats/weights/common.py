@@ -104,8 +104,11 @@ def describe(name: str, layers: Sequence[Layer]) -> Note:
     return Note("found", f"LSTM {name}: {', '.join(filter(None, traits))}")
 
 
-def deliver(network: Network, notes: Iterable[Note], stated: Iterable[str] = (), **rest: Any) -> LoadedWeights:
-    """The last step of every reader: check that the parts fit together, and find their type."""
+def deliver(network: Network, notes: Iterable[Note], described: bool = False, **rest: Any) -> LoadedWeights:
+    """The last step of every reader: check that the parts fit together, and find their type.
+
+    `described` means that the file records the model, and not only its weights.
+    """
     for depth, (below, above) in enumerate(pairwise(network.layers), 1):
         if any(cell.inputs != below.outputs for cell in above.cells):
             raise LstmdbgError(
@@ -121,4 +124,9 @@ def deliver(network: Network, notes: Iterable[Note], stated: Iterable[str] = (),
     if network.b_out is not None:
         checked("the head's bias", network.b_out, network.outputs)
     dtype = np.dtype(f"f{min(8, max(cell.W.itemsize for cell in network.cells))}")
-    return LoadedWeights(network, dtype, tuple(notes), frozenset(stated), **rest)
+    stated = {"activation", "gate_activation"}
+    if network.W_out is not None:
+        stated |= {"head", "readout"}
+    elif network.readout != "all":  # any read-out can be taken from a bare LSTM that gives all its steps
+        stated.add("readout")
+    return LoadedWeights(network, dtype, tuple(notes), frozenset(stated if described else ()), **rest)

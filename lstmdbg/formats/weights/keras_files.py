@@ -65,7 +65,17 @@ def _by_layer_names(contents: Contents, root: str) -> tuple[list[KerasLayer], _W
         own = stored.get(names[0], {})
         return [array for name, array in own.items() if len(names) == 1 or names[-1] in name.split("/")]
 
-    return [_unconfigured(name, list(own.values()), " ".join([name, *own])) for name, own in stored.items()], weights
+    return [layer for name, own in stored.items() for layer in _layers_in_group(name, own)], weights
+
+
+def _layers_in_group(name: str, weights: dict[str, Array]) -> list[KerasLayer]:
+    """One layer, unless the group is a nested model; then the weights' names tell its layers apart."""
+    parts: dict[str, dict[str, Array]] = {}
+    for path, array in weights.items():
+        parts.setdefault(re.sub(r"/?((for|back)ward_.*|(lstm_cell\w*/)?[^/]*)$", "", path, count=1), {})[path] = array
+    if len(parts) < 2:
+        parts = {name: weights}
+    return [_unconfigured(part, list(own.values()), " ".join([part, *own])) for part, own in parts.items()]
 
 
 def _by_class_names(contents: Contents) -> tuple[list[KerasLayer], _Weights]:

@@ -48,7 +48,7 @@ def _activation(given: Any, version: Version, owner: str) -> Activation:
 def build_layer(layer: KerasLayer, version: Version) -> Layer:
     config, weights = own_config(layer), layer.weights
     bidirectional = "merge_mode" in config if config else len(weights) > 3
-    if len(weights) not in ((4, 6) if bidirectional else (2, 3)):
+    if len(weights) not in ((4, 5, 6) if bidirectional else (2, 3)):
         raise LstmdbgError(f"{layer.name} has {len(weights)} weights in the file; was the model built before saving?")
     backwards = bool(config.get("go_backwards"))
     if not bidirectional:
@@ -56,7 +56,7 @@ def build_layer(layer: KerasLayer, version: Version) -> Layer:
         return Layer((cell,), hold_output=not config.get("zero_output_for_mask"), flip_output=backwards)
     if backwards:
         raise LstmdbgError(f"{layer.name} is a Bidirectional around go_backwards=True, which cannot be run")
-    half = len(weights) // 2
+    half = 3 if weights[2].ndim == 1 else 2
     forward = _cell(layer.name, weights[:half], config, version, reverse=False)
     backward = _cell(layer.name, weights[half:], _unwrapped(layer.config, "backward_layer"), version, reverse=True)
     merge = config.get("merge_mode") or "concat"

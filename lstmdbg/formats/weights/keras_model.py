@@ -44,6 +44,10 @@ def read_keras(path: Path, module: str | None) -> LoadedWeights:
         used.append(front)
     if mask_value is not None:
         notes.append(Note("found", f"masking of steps that equal {mask_value:g}"))
+    if mask_value is not None and len(stack) > 1 and file.version == (3, 16):
+        notes.append(
+            Note("assumed", "every layer is masked; Keras 3.16.0, unlike earlier versions, masks only the first")
+        )
 
     head, activation = _head(wiring, stack[-1], network, file.version)
     if head:
@@ -53,8 +57,7 @@ def read_keras(path: Path, module: str | None) -> LoadedWeights:
             Note("found", f"{activation} head {head[0].name}: {network.outputs} × {network.layers[-1].outputs}")
         )
     notes += _caveats(file, wiring, stack, used + head, network)
-    stated = ["activation", "gate_activation", "readout", *(["head"] if head else [])] if file.has_config else []
-    return deliver(network, notes, stated, mask_value=mask_value)
+    return deliver(network, notes, file.has_config, mask_value=mask_value)
 
 
 def _readout(top: KerasLayer) -> str:
@@ -95,8 +98,11 @@ def _caveats(
     if not file.has_config:
         gate = network.cells[0].activations["f"].name
         yield Note("assumed", f"{gate} gates, tanh, no masking and no go_backwards: weights alone do not record them")
-        if len(used) > 1:
-            yield Note("assumed", f"the wiring of {listed(name for name, each in wiring.layers.items() if each in used)}, from their order and sizes")
+        if len(chain := [name for name, layer in wiring.layers.items() if layer in used]) > 1:
+            yield Note(
+                "assumed",
+                f"the wiring of {listed(chain)}, from their order and sizes",
+            )
         if any(len(layer.cells) == 2 for layer in network.layers):
             yield Note("assumed", "the two directions are concatenated")
         if network.W_out is not None:

@@ -98,7 +98,8 @@ def _stack_by_size(layers: list[KerasLayer], lstms: list[KerasLayer]) -> list[Ke
     doubt = f"whether {listed(map(title, suspects))} lies between" if suspects else "the order of"
     raise LstmdbgError(
         f"weights alone do not say {doubt} the LSTMs {listed((each.name for each in lstms), 20)}. "
-        "Open the whole model, or choose with module: one, or those that feed each other, bottom first and separated by commas"
+        "Open the whole model, or choose with module: one, "
+        "or those that feed each other, bottom first and separated by commas"
     )
 
 

@@ -37,26 +37,27 @@ def read_named(given: Mapping[str, Array], module: str | None) -> LoadedWeights:
     for name in lstms.keys() - stack.keys():
         with suppress(LstmdbgError):
             rivals[name] = lstms[name].layers()
-    # In `module`, a matrix before the LSTMs is the embedding, and one after them is the head.
-    asked: dict[Role, str] = {"embedding": names[0], "head": names[-1]}
     if strays := [name for name in names[1:-1] if name not in stack]:
-        raise LstmdbgError(
-            f"module lists an embedding, LSTMs and one linear head; {strays[0]} fits none of these places"
-        )
-    ends = {}
-    for role, beside in (("head", list(stack)[-1]), ("embedding", next(iter(stack)))):
-        fits = [asked[role]] if asked[role] not in stack else matrices.fitting(role, beside, layers, rivals, names)
-        if len(fits) == 1:
-            ends[role] = fits[0]
-            notes += matrices.notes(role, fits[0], guessed=fits[0] not in names)
-        elif fits:
+        raise LstmdbgError(f"module lists an embedding, LSTMs and one head; {strays[0]} fits none of these places")
+
+    def take(role: Role, end: str) -> list[str]:
+        """The keys of the matrix at this end of `module` or, where an LSTM ends it, of the one that fits."""
+        fits = matrices.fitting(role, end, layers, rivals, names) if end in stack else [end]
+        if len(fits) > 1:
             example = ",".join([*names, fits[-1]] if role == "head" else [fits[0], *names])
             notes.append(Note("left out", f"the {role}: {listed(fits)} all fit; name one, as in module={example}"))
+        if len(fits) != 1:
+            return []
+        notes.extend(matrices.notes(role, fits[0], guessed=end in stack))
+        return matrices.keys(fits[0])
 
-    head_keys = matrices.keys(ends["head"]) if "head" in ends else []
-    embedding_keys = matrices.keys(ends["embedding"])[:1] if "embedding" in ends else []
-    W_out, b_out, *_ = *(tensors[key] for key in head_keys), None, None
+    embedding_keys, head_keys = take("embedding", names[0]), take("head", names[-1])
+    if len(embedding_keys) > 1:
+        raise LstmdbgError(
+            f"{names[0]} has a bias, so it is no embedding; a linear layer before the LSTM cannot be run"
+        )
     embedding = tensors[embedding_keys[0]] if embedding_keys else None
+    W_out, b_out, *_ = *(tensors[key] for key in head_keys), None, None
     used = {*head_keys, *embedding_keys, *(lstms[name].prefix + key for name in stack for key in lstms[name].tensors)}
     if unused := [key for key in tensors if key not in used]:
         notes.append(Note("left out", _summary(unused)))
@@ -110,7 +111,8 @@ class _Matrices:
         found = Note("found", f"{role} {name}: {' × '.join(map(str, self.weights[name].shape))}")
         if not guessed or name.endswith(tuple(_OWN_NAMES)):
             return [found]
-        return [found, Note("assumed", f"{name} is the {role}: it alone fits the LSTM's size")]
+        place = "the head, with nothing between it and the LSTM" if role == "head" else "the embedding"
+        return [found, Note("assumed", f"{name} is {place}: it alone fits the LSTM's size")]
 
 
 def _as_meant(name: str, array: Array) -> Array:

@@ -97,15 +97,18 @@ class Graph:
         return not any(self._load(fill).any() for fill in attributes(constant_of_shape).values())
 
     def _run(self, node: Node, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        from onnx import ValueInfoProto, helper
         from onnx.reference import ReferenceEvaluator
 
         operands = [inputs[each] for each in node.input if each]
         if node.op_type == "Dropout":
             return {node.output[0]: operands[0]}
+        # A bare node would be run at the newest opset, not at the file's.
+        alone = helper.make_graph([node], "", [], [ValueInfoProto(name=name) for name in node.output])
         try:
             self._spend(_most_bytes(node, operands))
             with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(node, opsets={node.domain: self.opset}).run(None, dict(inputs))
+                results = ReferenceEvaluator(alone, opsets={node.domain: self.opset}).run(None, dict(inputs))
         except LstmdbgError:
             raise
         except Exception:  # the node does not take tensors of these sizes

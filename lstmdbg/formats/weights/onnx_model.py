@@ -65,8 +65,7 @@ def read_onnx(path: Path, module: str | None) -> LoadedWeights:
             notes.append(Note("assumed", f"{setting} is zero unless given: the graph gets its {role} as it runs"))
         elif any(state.any() for state in by_cell):
             states[setting] = by_cell
-    stated = ["activation", "gate_activation", *(() if network.W_out is None else ("head", "readout"))]
-    return deliver(network, notes, stated, **states)
+    return deliver(network, notes, described=True, **states)
 
 
 def _find_lstms(path: Path) -> dict[str, LstmNode]:

@@ -56,7 +56,7 @@ class Probe:
 def _variants(layer: Layer) -> list[Layer]:
     if len(layer.cells) == 1:
         return [layer, replace(layer, flip_output=True)]
-    return [layer, *(replace(layer, merge=merge) for merge in ("sum", "ave", "mul"))]  # type: ignore[arg-type]
+    return [layer, *(replace(layer, merge=merge) for merge in ("sum", "ave", "mul"))]
 
 
 def _output(layer: Layer, Y: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED
+from lstmdbg.formats.weights.common import deliver
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.named import read_named
 from lstmdbg.formats.weights.schemes import TOP_LEVEL
@@ -25,7 +25,8 @@ def read_safetensors(path: Path, module: str | None) -> LoadedWeights:
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
     # Its NumPy loader has no bfloat16, so take the bytes.
-    tensors = {name: _as_array(stored) for name, stored in sorted(safetensors.deserialize(path.read_bytes()))}
+    entries = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+    tensors = {name: _as_array(stored) for name, stored in sorted(entries)}
     if module is None and "lstmdbg.readout" in metadata:
         return _read_export(tensors, metadata)
     return read_named(tensors, module)
@@ -48,9 +49,5 @@ def _read_export(tensors: dict[str, Array], metadata: dict[str, str]) -> LoadedW
         tensors = {name: array for name, array in tensors.items() if "bias_hh" not in name or array.any()}
     parts = [part for part in ("embedding", TOP_LEVEL, "head") if part == TOP_LEVEL or f"{part}.weight" in tensors]
     loaded = read_named(tensors, ",".join(parts))
-    return replace(
-        loaded,
-        network=replace(loaded.network, head=head, readout=readout),
-        notes=tuple(note for note in loaded.notes if note != DEFAULTS_ASSUMED),
-        stated=frozenset({"activation", "gate_activation", *(("head", "readout") if head != "none" else ())}),
-    )
+    notes = [note for note in loaded.notes if note.kind != "assumed"]
+    return deliver(replace(loaded.network, head=head, readout=readout), notes, described=True)

@@ -42,7 +42,7 @@ class Scheme:
 
 def find_modules(tensors: Mapping[str, Array]) -> dict[str, Module]:
     """Every group of tensors that is named like a recurrent layer."""
-    modules = {}
+    modules: dict[str, Module] = {}
     for scheme in _SCHEMES:
         groups: dict[str, dict[str, Array]] = defaultdict(dict)
         for key, array in tensors.items():
@@ -94,6 +94,8 @@ def _pytorch_cell(module: Module, suffix: str) -> Cell:
 
 
 def _own_layers(module: Module) -> list[Layer]:
+    if apart := [name for name in module.tensors if name.startswith("U_")]:
+        raise LstmdbgError(f"{module.prefix}{apart[0]}: each gate takes one matrix; save W_f as np.hstack([U_f, W_f])")
     hidden, columns = module.get("W_f", None, None).shape
     if columns <= hidden:
         raise LstmdbgError(
@@ -128,7 +130,7 @@ _PYTORCH = Scheme(
 )
 _SCHEMES = (
     _PYTORCH,
-    Scheme(r"[Wb]_[figoc]", _own_layers, (Note("assumed", "each W acts on [h_prev, x], in that order"),)),
+    Scheme(r"[WUb]_[figoc]", _own_layers, (Note("assumed", "each W acts on [h_prev, x], in that order"),)),
     Scheme(
         r"(?<=lstm_cell/)(?:kernel|bias|w_[fio]_diag|projection/kernel)",
         _tensorflow_layers,
