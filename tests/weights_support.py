@@ -59,5 +59,7 @@ def assert_survives_damage(path, count=60):
         except LstmdbgError:
             refused += 1
         else:
-            assert forward(loaded.network, np.zeros((1, 2), int)).head.y_pred.shape[-1] == loaded.network.outputs
+            with np.errstate(all="ignore"):
+                y_pred = forward(loaded.network, np.zeros((1, 2), int)).head.y_pred
+            assert y_pred.shape[-1] == loaded.network.outputs
     assert refused >= count // 2

@@ -38,6 +38,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:_REASON_CHARACTERS] or type(error).__name__
+        if isinstance(error, KeyError | IndexError | AttributeError | TypeError):  # these say nothing by themselves
+            reason = f"a part is missing or malformed ({reason})"
         raise LstmdbgError(f"cannot read {path} as {kind}: {reason}") from error
 
 

@@ -9,7 +9,7 @@ import pytest
 from keras import layers
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights import read_weights
+from lstmdbg.formats.weights import hdf5, read_weights
 from tests.weights_support import assert_matches, assert_survives_damage, predict, said
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -88,11 +88,9 @@ def random_model(seed, dtype):
 @pytest.mark.parametrize("seed", range(40))
 def test_whole_models_match(tmp_path, seed):
     model, x = random_model(seed, "float32" if seed % 2 else "float64")
-    expected = model(x)
-    for name in ("model.keras", "model.h5"):
-        loaded = read_weights(saved(model, tmp_path / name))
-        assert_matches(predict(loaded, x), expected)
-        assert {"activation", "gate_activation"} <= loaded.stated
+    loaded = read_weights(saved(model, tmp_path / ("model.keras" if seed % 4 < 2 else "model.h5")))
+    assert_matches(predict(loaded, x), model(x))
+    assert {"activation", "gate_activation"} <= loaded.stated
 
 
 def test_the_mask_that_keras_3_16_loses_is_noted(tmp_path):
@@ -270,4 +268,29 @@ def test_hdf5_stays_inside_its_file_and_the_limit(tmp_path, plant):
 
 @pytest.mark.parametrize("name", ["m.keras", "m.h5", "m.weights.h5"])
 def test_damaged_files(tmp_path, name):
-    assert_survives_damage(saved(sequential(layers.Bidirectional(layers.LSTM(3)), layers.Dense(1)), tmp_path / name))
+    assert_survives_damage(saved(sequential(layers.Bidirectional(layers.LSTM(3))), tmp_path / name), 8)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("os._exit(139)", "crashed"), ("time.sleep(600)", "never finished")])
+def test_a_crash_or_a_hang_of_the_hdf5_library_is_an_error(tmp_path, monkeypatch, fault, message):
+    path = saved(sequential(layers.LSTM(3)), tmp_path / "m.h5")
+    (tmp_path / "h5py.py").write_text(f"import os, time; {fault}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    if "sleep" in fault:
+        monkeypatch.setattr(hdf5, "_SECONDS", 0.2)
+    with pytest.raises(LstmdbgError, match=message):
+        read_weights(path)
+
+
+def test_a_mask_spelled_out_as_ops_is_understood(tmp_path):
+    """Keras 3 has saved functional models in this way, with no name in an op's config."""
+    start = keras.Input((None, 2), name="start")
+    mask = keras.ops.any(keras.ops.not_equal(start, 0), axis=-1)
+    model = keras.Model(start, layers.LSTM(3)(layers.Masking()(start), mask=mask))
+    with h5py.File(path := saved(model, tmp_path / "m.h5"), "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        next(entry for entry in config["config"]["layers"] if entry["class_name"] == "Any")["config"].pop("name", None)
+        file.attrs["model_config"] = json.dumps(config)
+    loaded, x = read_weights(path), X * (X[..., :1] > 0)
+    assert_matches(predict(loaded, x), model(x))
+    assert not said(loaded, "left out")

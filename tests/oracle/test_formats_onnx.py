@@ -169,6 +169,26 @@ def test_sizes_written_into_a_reshape(tmp_path):
     assert_matches(predict(read_weights(exported(model, x, tmp_path / "m.onnx")), X), model(x).transpose(0, 1))
 
 
+def test_a_huge_declared_input_is_not_allocated(tmp_path):
+    model = onnx.load_from_string(to_onnx(network := random_network(5)))
+    for dim in model.graph.input[0].type.tensor_type.shape.dim[:2]:
+        dim.dim_value = 10**6
+    onnx.save(model, tmp_path / "m.onnx")
+    assert read_weights(tmp_path / "m.onnx").network.outputs == network.outputs
+
+
+def test_a_learned_initial_state_is_kept(tmp_path):
+    class Learned(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x, tuple(state.expand(-1, x.shape[1], -1) for state in self.start))[0]
+
+    for layers in (1, 2):
+        model, x = Learned(3, 4, layers, bidirectional=True), torch.from_numpy(X).transpose(0, 1)
+        model.start = nn.ParameterList(torch.randn(2, 2 * layers, 1, 4).unbind())
+        path = exported(model, x, tmp_path / "m.onnx", dynamic_axes={"x": [0, 1]})
+        assert_matches(predict(read_weights(path), X), model(x).transpose(0, 1))
+
+
 def test_a_subgraph_with_constant_nodes(tmp_path):
     node, constants = random_lstm(3)
     nodes = [

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.containers import open_zip, read_npz, reading
 from lstmdbg.formats.weights.checkpoint import read_checkpoint
@@ -13,6 +15,7 @@ from lstmdbg.formats.weights.named import read_named
 from lstmdbg.formats.weights.onnx_model import read_onnx
 from lstmdbg.formats.weights.safetensors_file import read_safetensors
 from lstmdbg.formats.weights.tensors import flatten
+from lstmdbg.limits import FILE_BYTES, check_bytes
 
 __all__ = ["LoadedWeights", "read_weights"]
 
@@ -32,8 +35,9 @@ def read_weights(source: str | Path | Mapping[str, Any], module: str | None = No
         raise LstmdbgError(f"weights are a path or a dict of arrays, such as a state_dict, not {type(source).__name__}")
     path = Path(source)
     with reading(path, "weights"):
+        check_bytes(str(path), path.stat().st_size, FILE_BYTES)
         kind = _kind(path)
-    with reading(path, kind):
+    with reading(path, kind), np.errstate(all="ignore"):
         return _READERS[kind](path, module)
 
 

@@ -14,7 +14,6 @@ from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.containers import open_zip
 from lstmdbg.formats.weights.common import require
 from lstmdbg.formats.weights.tensors import flatten
-from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 
 _SAVE_AGAIN = "save the weights with torch.save(model.state_dict(), path)"
@@ -69,7 +68,6 @@ def _stand_in(name: str) -> type:
 
 
 def _names_in_file(path: Path) -> set[str]:
-    check_bytes(str(path), path.stat().st_size, FILE_BYTES)
     with path.open("rb") as file:
         start = file.read(4)
         if start == _OLD_CONTAINER_START:

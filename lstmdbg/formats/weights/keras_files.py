@@ -1,6 +1,5 @@
 """Keras's three containers, as one list of layers. A config is only ever read as data."""
 
-import io
 import json
 import re
 from collections import Counter
@@ -36,15 +35,16 @@ class KerasFile(NamedTuple):
 
 def open_keras(path: Path) -> KerasFile:
     with path.open("rb") as file:
-        if file.read(2) == b"PK":
-            with open_zip(path) as archive:
-                contents = read_hdf5(io.BytesIO(archive.read("model.weights.h5")), path)
-                config = json.loads(archive.read("config.json"))
-                version = json.loads(archive.read("metadata.json"))["keras_version"]
-        else:
-            contents = read_hdf5(file, path)
-            config = json.loads(contents.attributes[""].get("model_config", "{}"))
-            version = contents.attributes[""].get("keras_version", "3")
+        is_zip = file.read(2) == b"PK"
+    if is_zip:
+        with open_zip(path) as archive:
+            contents = read_hdf5(archive.read("model.weights.h5"), path)
+            config = json.loads(archive.read("config.json"))
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+    else:
+        contents = read_hdf5(path.read_bytes(), path)
+        config = json.loads(contents.attributes[""].get("model_config", "{}"))
+        version = contents.attributes[""].get("keras_version", "3")
     root = "model_weights" if "model_weights" in contents.attributes else ""
     in_order = "layer_names" in contents.attributes[root]
     bare, weights = _by_layer_names(contents, root) if in_order else _by_class_names(contents)
@@ -133,7 +133,10 @@ def _configured(
     for entry in _inner_layers(model):
         kind, config = entry["class_name"], entry["config"]
         key = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", kind).lower()
-        own_names, own_keys = [*names, config["name"]], [*keys, f"{key}_{seen[key]}" if seen[key] else key]
+        own_names, own_keys = (
+            [*names, entry.get("name") or config["name"]],
+            [*keys, f"{key}_{seen[key]}" if seen[key] else key],
+        )
         seen[key] += 1
         name = "/".join(own_names)
         inputs = previous

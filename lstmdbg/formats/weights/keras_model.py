@@ -8,7 +8,7 @@ from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.weights.common import choose_stack, deliver, describe, listed
 from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer, open_keras
 from lstmdbg.formats.weights.keras_lstm import Version, activation_name, build_layer, own_config
-from lstmdbg.formats.weights.keras_wiring import Wiring, is_noise, passes_through, title, wire
+from lstmdbg.formats.weights.keras_wiring import Wiring, is_noise, is_worth_naming, title, wire
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.named import read_named
 from lstmdbg.model.activations import ACTIVATIONS
@@ -22,7 +22,7 @@ def read_keras(path: Path, module: str | None) -> LoadedWeights:
         return read_named(file.arrays, module)
     lstms = [layer.name for layer in file.layers if layer.kind == "LSTM"]
     if not lstms:
-        others = [title(layer) for layer in file.layers if not passes_through(layer)]
+        others = [title(layer) for layer in file.layers if is_worth_naming(layer)]
         raise LstmdbgError(f"{path} holds no LSTM that can be run, only {listed(others, 10)}")
     wiring = wire(file, module)
     names = choose_stack(module, [name for name in wiring.layers if name in lstms], wiring.obstacle)
@@ -118,5 +118,5 @@ def _caveats(
             )
     if noisy := [layer.name for layer in wiring.layers.values() if is_noise(layer)]:
         yield Note("left out", f"dropout and noise, as at inference: {listed(noisy)}")
-    if unused := [title(layer) for layer in wiring.layers.values() if layer not in used and not passes_through(layer)]:
+    if unused := [title(layer) for layer in wiring.layers.values() if layer not in used and is_worth_naming(layer)]:
         yield Note("left out", f"{len(unused)} other layer{'s' * (len(unused) > 1)}: {listed(unused)}")

@@ -24,6 +24,11 @@ def passes_through(layer: KerasLayer) -> bool:
     return layer.kind in _NOISE or layer.kind in ("InputLayer", "Identity", "ActivityRegularization")
 
 
+def is_worth_naming(layer: KerasLayer) -> bool:
+    """Some versions of Keras list the ops that compute a mask among the layers."""
+    return not passes_through(layer) and layer.kind not in ("NotEqual", "Any")
+
+
 def title(layer: KerasLayer) -> str:
     return f"{layer.name} ({layer.kind})" if layer.kind else layer.name
 
@@ -52,7 +57,8 @@ class Wiring:
         lower, upper = self.layers[below], self.layers[above]
         if self.feeder(upper) is lower:
             return None if _outputs(lower) == _inputs(upper) or lower.config else "their sizes do not fit"
-        between = [each for each in self.after(lower) if not passes_through(each) and upper in self.after(each)]
+        before = set(reachable(above, lambda name: self.layers[name].inputs if name in self.layers else ()))
+        between = [each for each in self.after(lower) if each.name in before and is_worth_naming(each)]
         return (
             f"{listed(map(title, between))} between them cannot be run"
             if between

@@ -64,7 +64,9 @@ class LstmNode:
             return zeros if graph.fills_with_zeros(filler) else None
         if (constant := graph.value(origin)) is not None and not constant.any():
             return zeros
-        state = graph.value(graph.source(self.inputs[role], {"Expand"}))
+        # A learned state is expanded to the batch, and may then be sliced by layer.
+        expanded = graph.source(self.inputs[role], {"Slice", "Identity"})
+        state = graph.value(self.inputs[role], {expanded: graph.value(graph.source(expanded, {"Expand"}))})
         if state is None or state.ndim != 3:
             return None
         state = state.swapaxes(0, 1) if self.batch_first else state

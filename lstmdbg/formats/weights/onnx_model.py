@@ -13,7 +13,6 @@ from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.onnx_graph import MOVING, RESHAPING, Graph, Node, attributes
 from lstmdbg.formats.weights.onnx_lstm import LstmNode
 from lstmdbg.formats.weights.onnx_probe import Probe
-from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
@@ -70,7 +69,6 @@ def read_onnx(path: Path, module: str | None) -> LoadedWeights:
 
 def _find_lstms(path: Path) -> dict[str, LstmNode]:
     onnx = require("onnx", "ONNX")
-    check_bytes(str(path), path.stat().st_size, FILE_BYTES)
     model = onnx.load(path, format="protobuf", load_external_data=False)
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     if not model.graph.node or not model.opset_import:

@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from lstmdbg.formats.weights.onnx_lstm import LstmNode
-from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer
 
 _ANY_SIZES = (3, 2)  # time, batch
+_MOST_ELEMENTS = 50_000_000
 _MERGES: dict[str, Callable[..., Array]] = {"sum": np.sum, "ave": np.mean, "mul": np.prod}
 
 
@@ -24,7 +24,10 @@ class Probe:
     def __init__(self, stack: Sequence[tuple[LstmNode, Layer]]) -> None:
         self._lstm, self._layer = stack[-1]
         all_sizes = dict.fromkeys([_ANY_SIZES, *(_declared_sizes(lstm) for lstm, _ in stack)])
-        self._trials = [_trial(stack, *sizes) for sizes in all_sizes]
+        units = sum(layer.outputs for _, layer in stack)
+        self._trials = [
+            _trial(stack, steps, batch) for steps, batch in all_sizes if steps * batch * units <= _MOST_ELEMENTS
+        ]
 
     def as_input_of(self, above: LstmNode) -> Layer | None:
         """The layer whose output is exactly what `above` reads."""
@@ -76,7 +79,6 @@ def _trial(
     known: dict[str, Array | None] = {}
     for lstm, layer in stack:
         shape = (steps, len(layer.cells), batch, layer.cells[0].hidden)
-        check_bytes(f"the output of {lstm.name}", 4 * np.prod(shape, dtype=float), FILE_BYTES // 8)
         Y, Y_h = random.random(shape, np.float32), random.random(shape[1:], np.float32)
         outputs = (
             {"Y": Y.transpose(2, 0, 1, 3), "Y_h": Y_h.swapaxes(0, 1)} if lstm.batch_first else {"Y": Y, "Y_h": Y_h}

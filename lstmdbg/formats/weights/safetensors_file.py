@@ -11,7 +11,6 @@ from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.named import read_named
 from lstmdbg.formats.weights.schemes import TOP_LEVEL
 from lstmdbg.formats.weights.tensors import from_bfloat16_bits, placeholder
-from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.activations import ACTIVATIONS
 from lstmdbg.model.arrays import Array
 
@@ -21,7 +20,6 @@ _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 def read_safetensors(path: Path, module: str | None) -> LoadedWeights:
     import safetensors
 
-    check_bytes(str(path), path.stat().st_size, FILE_BYTES)
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
     # Its NumPy loader has no bfloat16, so take the bytes.
