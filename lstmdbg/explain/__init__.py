@@ -1,0 +1,1 @@
+"""Analyses that say what is wrong. Each returns data; views draw it."""

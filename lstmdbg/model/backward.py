@@ -81,7 +81,7 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
         dz_g *= dc
         yield "dz_g"
         if edited:
-            dz = _dz_past_edits(tape, step)
+            dz = dz_past_edits(tape, step)
 
         dc_prev *= dc
         if peepholes is not None:
@@ -95,7 +95,7 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
 
 
 def weight_gradients(tape: CellTape, gradients: Parameters, lane: int) -> None:
-    dz = _dz_past_edits(tape, slice(None))
+    dz = dz_past_edits(tape, slice(None))
     gradients["W", lane][...] = sum_of_outer_products(dz, tape.hx)
     if tape.cell.projection is not None:
         dh = tape.past_edits("h", tape.dh) * tape.mask[:, None]
@@ -141,7 +141,7 @@ def _write_factors(tape: CellTape, steps: slice) -> None:
         np.copyto(tape.dc_prev[steps], tape.past_edits("c", np.ones((), dc.dtype), steps), where=padded)
 
 
-def _dz_past_edits(tape: CellTape, steps: int | slice) -> Array:
+def dz_past_edits(tape: CellTape, steps: int | slice) -> Array:
     if not any(name.startswith("z_") for name in tape.edited):
         return tape.dz[steps]
     dz_o = tape.past_edits("z_peep", tape.dz_o[steps], steps)

@@ -41,7 +41,7 @@ def ce(logits: Array, y_true: Array) -> tuple[float, Array]:
     """On logits, like `CrossEntropyLoss`."""
     log_p = log_softmax(logits)
     share = _class_shares(y_true, logits)
-    return -np.vdot(share, log_p), np.exp(log_p) * share.sum(axis=-1, keepdims=True) - share
+    return -float(np.vdot(share, log_p)), np.exp(log_p) * share.sum(axis=-1, keepdims=True) - share
 
 
 def ce_of_probabilities(y_pred: Array, y_true: Array) -> tuple[float, Array]:

@@ -1,0 +1,3 @@
+from lstmdbg.cli import main
+
+main(prog_name="lstmdbg")

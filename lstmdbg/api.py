@@ -1,0 +1,42 @@
+"""The debugger from Python."""
+
+from typing import Any
+
+from lstmdbg.commands.result import Result
+from lstmdbg.commands.shell import Shell
+from lstmdbg.views.consoles import show_notices
+
+
+class Debugger:
+    """Takes the settings as keywords. Files may be paths, arrays, or dicts of arrays."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.shell = Shell(settings)
+
+    def run(self, command: str) -> Result:
+        """Run any command. The result prints as it does in the REPL, and has the command's data as attributes.
+
+        Ctrl-C leaves the cursor at a valid position, then raises KeyboardInterrupt as usual.
+        """
+        with self.shell.stopping_on_ctrl_c():
+            result = self.shell.execute(command)
+        show_notices(result.notices)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return result
+
+    def eval(self, expression: str) -> Any:
+        """The value of any expression; an array comes back as a copy."""
+        return self.shell.eval(expression)
+
+    def repl(self) -> None:
+        """Carry on in the REPL; returns when you quit it."""
+        from lstmdbg.repl import run_repl
+
+        run_repl(self.shell)
+
+    def tui(self) -> None:
+        """Carry on in the Textual debugger; returns when you quit it."""
+        from lstmdbg.tui import run_tui
+
+        run_tui(self.shell)

@@ -1,0 +1,66 @@
+"""`lstmdbg` and `lstmdbg repl`."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lstmdbg.cli.common import Main, with_settings
+from lstmdbg.errors import LstmdbgError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from lstmdbg.commands.shell import Shell
+
+resume_option = click.option("--resume", is_flag=True, help="Bring back the last session, even after a kill.")
+
+
+@click.group(cls=Main, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="lstmdbg", message="lstmdbg %(version)s")
+@resume_option
+@with_settings
+@click.pass_context
+def main(ctx: click.Context, /, resume: bool, **settings: Any) -> None:
+    """A time-travel debugger for LSTMs. With no command it opens the full-screen debugger; with no settings, a demo.
+
+    Exit status: 0 fine; 1 a failed assertion, a finding or a mismatch; 2 bad usage or input.
+    """
+    if ctx.invoked_subcommand:
+        if resume or any(value is not None for value in settings.values()):
+            raise LstmdbgError(f"options go after the command: lstmdbg {ctx.invoked_subcommand} --...")
+        return
+    shell, notices = _opened(resume, settings)
+    require_terminal()
+    from lstmdbg.tui import run_tui
+
+    run_tui(shell, notices)
+
+
+@main.command()
+@resume_option
+@with_settings
+def repl(resume: bool, **settings: Any) -> None:
+    """Debug line by line. Commands may also come from a pipe."""
+    from lstmdbg.repl import run_repl
+
+    sys.exit(run_repl(*_opened(resume, settings)))
+
+
+def require_terminal() -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise LstmdbgError("the full-screen debugger needs a terminal; `lstmdbg repl` and `lstmdbg run` work in pipes")
+
+
+def _opened(resume: bool, settings: dict[str, Any]) -> tuple["Shell", list["RenderableType"]]:
+    from lstmdbg.commands import journal
+    from lstmdbg.commands.shell import Shell
+    from lstmdbg.views.consoles import progress_bar
+
+    if not resume:
+        return Shell(settings), []
+    if any(value is not None for value in settings.values()):
+        raise LstmdbgError("--resume takes no settings: the session has its own")
+    shell = Shell()
+    with progress_bar(shell.control):
+        return shell, journal.resume(shell)

@@ -1,0 +1,68 @@
+"""What a session was opened from, kept so that it can be saved."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.load import load
+from lstmdbg.model.problem import Problem
+from lstmdbg.settings import PATH, SETTINGS, Settings, check_settings
+
+_WHOLE_FILE_BYTES = 256 * 2**20
+_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: Settings  # paths are absolute; arrays are our own copies
+    checksums: Mapping[Path, str]
+
+
+def open_inputs(given: Mapping[str, Any], folder: Path) -> tuple[Problem, Inputs]:
+    settings, kept = dict(check_settings(given)), {}
+    for name, value in settings.items():
+        if SETTINGS[name].type is PATH and isinstance(value, str):
+            settings[name] = str(path_in(folder, value))
+            kept[name] = Path(settings[name]).absolute()
+        elif SETTINGS[name].type is PATH:
+            settings[name] = _snapshot(value)
+    problem = load(settings)
+    return problem, Inputs(settings | kept, {path: checksum(path) for path in kept.values()})
+
+
+def path_in(folder: Path, text: str) -> Path:
+    if not text or "\0" in text:
+        raise LstmdbgError(f"{text!r} is not a file name")
+    try:
+        return folder / Path(text).expanduser()
+    except RuntimeError:  # ~name, of no user
+        return folder / text
+
+
+def checksum(path: Path) -> str:
+    """SHA-256; of a very large file's size and evenly spread samples, since such a file is mapped and not read."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if size <= _WHOLE_FILE_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256(str(size).encode())
+        for sample in range(_SAMPLES + 1):
+            file.seek((size - _SAMPLE_BYTES) * sample // _SAMPLES)
+            digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
+
+
+def _snapshot(value: Any) -> Any:
+    """The caller may go on changing its arrays; what is saved must be what was opened."""
+    if isinstance(value, Mapping):
+        return {key: _snapshot(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_snapshot(each) for each in value]
+    if hasattr(value, "detach"):
+        return value.detach().cpu().clone()
+    return value.copy() if isinstance(value, np.ndarray) and not isinstance(value, np.memmap) else value

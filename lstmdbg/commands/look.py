@@ -1,0 +1,110 @@
+"""Reading values and the state of the session."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+
+from lstmdbg.commands.parsing import whole_number
+from lstmdbg.commands.registry import command
+from lstmdbg.commands.result import Result
+from lstmdbg.commands.shell import Shell
+from lstmdbg.debugger.expressions.expression import Expression, copied
+from lstmdbg.debugger.expressions.functions import as_array
+from lstmdbg.debugger.view import NotComputed
+from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.views import summaries
+from lstmdbg.views.position import listing
+from lstmdbg.views.text import FAINT, NAME, grid, in_brief, in_full, line, number, plain
+
+
+@command("Look", "print p", "EXPR", "expression")
+def print_(shell: Shell, text: str) -> Result:
+    """Print an expression. A line that is no command does the same."""
+    value = shell.eval(text)
+    shape = [plain(f"shape {value.shape}, {value.dtype}", FAINT)] if getattr(value, "ndim", 0) else []
+    return Result(Group(plain(in_full(value)), *shape), {"value": value})
+
+
+@command("Look", "stats", "[EXPR]", "expression")
+def stats(shell: Shell, text: str) -> Result:
+    """Summarise an array; alone, every tensor at the cursor."""
+    if not text:
+        return Result(summaries.tensor_table(shell.view()))
+    data = summaries.statistics(as_array(shell.eval(text)))
+    return Result(grid([[number(value) for value in data.values()]], data), data)
+
+
+@command("Look", "list l")
+def list_(shell: Shell, text: str) -> Result:
+    """Show the equations of this phase, with the cursor on them."""
+    return Result(listing(shell.view()))
+
+
+@command("Look", "info", "[breakpoints | tensors | edits]", "words")
+def info(shell: Shell, text: str) -> Result:
+    """Show what was opened: what was found, assumed and left out, the model and its training."""
+    session = shell.session
+    topics = {
+        "": lambda: summaries.overview(session),
+        "breakpoints": lambda: summaries.breakpoint_table(session.breakpoints),
+        "tensors": lambda: summaries.tensor_table(shell.view()),
+        "edits": lambda: summaries.branch_table(session),
+    }
+    topic = next((name for name in topics if name.startswith(text)), None)
+    if topic is None:
+        raise LstmdbgError(f"info knows breakpoints, tensors and edits, not {text!r}{did_you_mean(text, topics)}")
+    sizes = {"parameters": session.engine.layout.size, "length": session.timeline.length}
+    hits = {each.number: each.hits for each in session.breakpoints}
+    return Result(topics[topic](), asdict(session.timeline.training_at(session.position)) | sizes | {"hits": hits})
+
+
+@command("Look", "display", "[EXPR]", "expression")
+def display(shell: Shell, text: str) -> Result:
+    """Show an expression at every stop, and how far it has moved since the last; alone, show all now."""
+    if text:
+        with suppress(NotComputed):
+            Expression(text)(shell.session.view())
+        shell.displays.setdefault(text, None)
+    return Result(Group(*display_lines(shell)) if shell.displays else plain("No displays."))
+
+
+@command("Look", "undisplay", "[N]", "words")
+def undisplay(shell: Shell, text: str) -> Result:
+    """Remove display N; alone, all of them."""
+    texts = list(shell.displays)
+    if text:
+        position = whole_number(text, "a display's number", least=1)
+        if position > len(texts):
+            raise LstmdbgError(f"there is no display {position}; there are {len(texts)}")
+        texts = [texts[position - 1]]
+    for each in texts:
+        del shell.displays[each]
+    return Result(plain(f"Removed: {', '.join(texts) or 'none'}"))
+
+
+def display_lines(shell: Shell) -> list[RenderableType]:
+    lines: list[RenderableType] = []
+    for position, (text, before) in enumerate(shell.displays.items(), 1):
+        try:
+            shell.displays[text] = value = copied(Expression(text)(shell.session.view()))
+            shown = [in_brief(value), (_change(before, value), FAINT)]
+        except LstmdbgError as error:
+            shown = [("not computed yet" if isinstance(error, NotComputed) else str(error), FAINT)]
+        lines.append(line(f"{position}: ", (text, NAME), " = ", *shown))  # type: ignore[arg-type]
+    return lines
+
+
+def _change(before: Any, now: Any) -> str:
+    kinds = np.ndarray | np.generic | int | float
+    if not (isinstance(before, kinds) and isinstance(now, kinds)) or np.shape(before) != np.shape(now):
+        return ""
+    if np.array_equal(as_array(before), as_array(now), equal_nan=True):
+        return "  (unchanged)"
+    with np.errstate(all="ignore"):
+        gap = np.abs(as_array(now).astype(float) - as_array(before)).max()
+    if np.ndim(now) and not np.isfinite(gap):
+        return "  (changed)"
+    return f"  (moved by up to {number(gap)})" if np.ndim(now) else f"  (was {in_brief(before)})"

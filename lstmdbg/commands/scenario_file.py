@@ -1,0 +1,71 @@
+"""Reading a `.lstmdbg` file: one command a line, with # comments."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from lstmdbg import limits
+from lstmdbg.commands.inputs import checksum
+from lstmdbg.errors import LstmdbgError
+
+SUFFIX = ".lstmdbg"
+FORMAT = 1
+
+_FORMAT_LINE = re.compile(r"# lstmdbg format (\d{1,9})")
+_CHECKSUM_LINE = re.compile(r"# sha256 ([0-9a-f]{64}) (.+)")
+
+
+def header(checksums: dict[str, str]) -> list[str]:
+    return [f"# lstmdbg format {FORMAT}", *(f"# sha256 {digest} {name}" for name, digest in checksums.items())]
+
+
+@dataclass(frozen=True)
+class Step:
+    line: int
+    command: str
+    narration: str  # the comments since the command before; an empty comment or line parts paragraphs
+
+
+@dataclass(frozen=True)
+class Scenario:
+    path: Path
+    steps: list[Step]
+    epilogue: str  # the comments after the last command
+    checksums: dict[str, str]
+
+    @property
+    def title(self) -> str:
+        return self.steps[0].narration.partition("\n")[0] if self.steps else ""
+
+    def changed_inputs(self) -> list[str]:
+        """A warning for each input file that is not what it was when the scenario was saved."""
+        files = {name: self.path.parent / name for name in self.checksums}
+        changed = [name for name, file in files.items() if file.is_file() and checksum(file) != self.checksums[name]]
+        return [f"{name} has changed since {self.path.name} was saved, so the numbers may differ" for name in changed]
+
+
+def read_scenario(path: Path) -> Scenario:
+    if not path.is_file():
+        raise LstmdbgError(f"{path}: no such scenario")
+    limits.check_bytes(str(path), path.stat().st_size, limits.SCENARIO_BYTES)
+    try:
+        text = path.read_text("utf-8-sig")
+    except (UnicodeDecodeError, OSError) as error:
+        raise LstmdbgError(f"{path}: cannot be read as UTF-8 text: {error}") from None
+    steps, comments, checksums = [], [], {}
+    for number, line in enumerate((line.strip() for line in text.split("\n")), 1):
+        if version := _FORMAT_LINE.fullmatch(line):
+            if int(version[1]) > FORMAT:
+                raise LstmdbgError(f"{path} has format {version[1]}, and this lstmdbg reads up to {FORMAT}; upgrade it")
+        elif recorded := _CHECKSUM_LINE.fullmatch(line):
+            checksums[recorded[2]] = recorded[1]
+        elif not line or line.startswith("#"):
+            comments.append(line.removeprefix("#").strip())
+        else:
+            steps.append(Step(number, line, _paragraphs(comments)))
+            comments = []
+    return Scenario(path, steps, _paragraphs(comments), checksums)
+
+
+def _paragraphs(lines: list[str]) -> str:
+    return "\n".join(" ".join(block.split()) for block in re.split(r"\n\n+", "\n".join(lines).strip()))

@@ -1,0 +1,107 @@
+"""Opening, scripting and help."""
+
+import keyword
+import re
+from pathlib import Path
+
+import numpy as np
+from rich.console import Group, RenderableType
+
+from lstmdbg.commands.asserting import AssertionFailed
+from lstmdbg.commands.inputs import path_in
+from lstmdbg.commands.parsing import words
+from lstmdbg.commands.registry import COMMANDS, command
+from lstmdbg.commands.result import Result
+from lstmdbg.commands.scenario_file import Scenario, Step, read_scenario
+from lstmdbg.commands.shell import Shell
+from lstmdbg.commands.topics import help_on
+from lstmdbg.debugger.expressions.functions import as_array, check_size
+from lstmdbg.debugger.view import BUILT_IN_NAMES
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.containers import read_npy
+from lstmdbg.views.summaries import notes
+from lstmdbg.views.text import WARN, in_brief, plain
+
+
+@command("Script", "open", "[SETTING=VALUE...]", "settings")
+def open_(shell: Shell, text: str) -> Result:
+    """Start afresh with these settings; alone, on the sine demo. `help settings` lists them."""
+    pairs = [word.partition("=") for word in words(text)]
+    for name, equals, _ in pairs:
+        if not equals or not name:
+            raise LstmdbgError(f"open takes NAME=VALUE, with no spaces around the =, not {name or '='!r}")
+    shell.open({name: value for name, _, value in pairs})
+    return Result(notices=(notes(shell.session.problem),))
+
+
+@command("Script", "let", "NAME = EXPR | NAME from FILE.npy", "expression")
+def let(shell: Shell, text: str) -> Result:
+    """Keep a value under a name. It lasts through moves and through `open`."""
+    match = re.fullmatch(r"([A-Za-z]\w*)\s*(=(?!=)|\bfrom\s)\s*(.+)", text)
+    if match is None:
+        raise LstmdbgError("expected a name and a value, as in: let before = loss")
+    name, source = match[1], match[3]
+    if name in {*BUILT_IN_NAMES, *COMMANDS, "np", "numpy", "result", "stop"} or keyword.iskeyword(name):
+        raise LstmdbgError(f"the name {name} is taken; choose another")
+    value = shell.eval(source) if match[2] == "=" else read_npy(one_path(shell, source))
+    if not (value is None or type(value) in (bool, int, float, str)):
+        check_size(as_array(value).size)
+        value = np.array(as_array(value))
+        value.flags.writeable = False
+        value = value[()]
+    shell.variables[name] = value
+    return Result(plain(f"{name} = {in_brief(value)}"))
+
+
+@command("Script", "echo", "TEXT", "words")
+def echo(shell: Shell, text: str) -> Result:
+    """Print text."""
+    return Result(plain(text))
+
+
+@command("Script", "source", "FILE", "path")
+def source(shell: Shell, text: str) -> Result:
+    """Run a scenario's commands here."""
+    scenario = read_scenario(one_path(shell, text))
+    shown: list[RenderableType] = []
+    notices: list[RenderableType] = [plain(warning, WARN) for warning in scenario.changed_inputs()]
+    result = Result()
+    for step in scenario.steps:
+        shell.control.check()
+        result = run_step(shell, scenario, step)
+        shown.append(result.view)
+        notices += result.notices
+        if result.interrupted or shell.quitting:
+            break
+    return Result(Group(*shown), result.data, tuple(notices))
+
+
+def run_step(shell: Shell, scenario: Scenario, step: Step) -> Result:
+    """Paths are relative to the scenario, and an error names its line."""
+    try:
+        with shell.within(scenario.path.parent):
+            return shell.execute(step.command)
+    except LstmdbgError as error:
+        kind = AssertionFailed if isinstance(error, AssertionFailed) else LstmdbgError
+        where = f"{scenario.path}:{step.line}: "
+        raise kind(where + str(error).removeprefix(where)) from None
+
+
+def one_path(shell: Shell, text: str) -> Path:
+    """Quotes are needed only to keep a space at either end."""
+    if not text:
+        raise LstmdbgError("a file name is missing")
+    return path_in(shell.folder, " ".join(words(text)) if text[0] in "'\"" else text)
+
+
+@command("Script", "help", "[COMMAND | expressions | settings | tensors]", "command")
+def help_(shell: Shell, text: str) -> Result:
+    """List the commands, or explain one, a tensor or a setting."""
+    return Result(help_on(text))
+
+
+@command("Script", "quit q exit")
+def quit_(shell: Shell, text: str) -> Result:
+    """Leave. `--resume` brings the work back."""
+    shell.quitting = True
+    return Result()

@@ -1,0 +1,161 @@
+"""Runs commands against a session. Every front end drives one of these."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import RenderableType
+
+from lstmdbg import limits
+from lstmdbg.commands.inputs import Inputs, open_inputs
+from lstmdbg.commands.parsing import split_command, without_comment
+from lstmdbg.commands.registry import COMMANDS
+from lstmdbg.commands.result import Result
+from lstmdbg.debugger.control import Control, Interrupted
+from lstmdbg.debugger.expressions.expression import Expression, copied
+from lstmdbg.debugger.session import DEFAULT_HISTORY_MB, Session
+from lstmdbg.debugger.view import View
+from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.views.text import WARN, plain
+
+
+class Shell:
+    def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
+        """Without settings nothing is open, until `open` runs."""
+        self.control = Control()
+        self.folder = Path()  # what relative paths start from
+        self.variables: dict[str, Any] = {}
+        self.displays: dict[str, Any] = {}  # each expression's value at the last stop
+        self.last_data: dict[str, Any] = {}
+        self.assertions = 0
+        self.depth = 0  # of commands that run commands
+        self.quitting = False
+        self.after_command: Callable[[], list[RenderableType]] = list  # the journal; it returns notices
+        self._opened: tuple[Session, Inputs] | None = None
+        self._repeat = ""
+        if settings is not None:
+            self.open(settings)
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
+
+    @property
+    def session(self) -> Session:
+        return self._require_open()[0]
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._require_open()[1]
+
+    def open(self, settings: Mapping[str, Any]) -> None:
+        with _clear_errors():
+            problem, inputs = open_inputs(settings, self.folder)
+            history_mb = inputs.settings.get("history_mb", DEFAULT_HISTORY_MB)
+            self._opened = Session(problem, history_mb, self.control, self.variables), inputs
+        self.displays = {}
+
+    def view(self) -> View:
+        """The cursor's view, in which `stop` and `result` can be read too."""
+        session = self.session
+        names = {**self.variables, "result": self.last_data, "stop": self.stop_data()}
+        return View(session.player, session.timeline, session.position, names)
+
+    def eval(self, text: str) -> Any:
+        with _clear_errors():
+            return copied(Expression(text)(self.view()))
+
+    def stop_data(self) -> dict[str, Any]:
+        stop = self.session.stop
+        data: dict[str, Any] = {"reason": stop.reason, "breakpoints": [each.number for each in stop.breakpoints]}
+        if stop.birth:
+            data |= {name: getattr(stop.birth, name) for name in ("tensor", "element", "value", "origin")}
+        return data | ({"error": stop.error} if stop.error else {})
+
+    def execute(self, line: str) -> Result:
+        """Run one line. Bad input raises LstmdbgError. An empty line repeats a move."""
+        outermost = self.depth == 0
+        if outermost:
+            self.control.reset()
+        if self.depth > limits.SOURCE_DEPTH:
+            raise LstmdbgError(
+                f"commands run commands more than {limits.SOURCE_DEPTH} deep; does a file source itself?"
+            )
+        self.depth += 1
+        try:
+            with _clear_errors():
+                result = self._dispatch(line if line.strip() or not outermost else self._repeat, outermost)
+        except Interrupted:
+            result = Result(plain("Interrupted.", WARN), {"reason": "interrupted"})
+        finally:
+            self.depth -= 1
+            if outermost:
+                self.control.reset()
+            notices = self.after_command() if outermost else []
+        return Result(result.view, result.data, (*result.notices, *notices)) if notices else result
+
+    @contextmanager
+    def stopping_on_ctrl_c(self) -> Iterator[None]:
+        """Ctrl-C then ends a command at a valid position. Only the main thread gets signals."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGINT, lambda *_: self.control.cancel())
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    @contextmanager
+    def within(self, folder: Path) -> Iterator[None]:
+        outer, self.folder = self.folder, folder
+        try:
+            yield
+        finally:
+            self.folder = outer
+
+    def _dispatch(self, line: str, outermost: bool) -> Result:
+        line = without_comment(line)
+        if not line:
+            return Result()
+        entry, rest = split_command(line)
+        if outermost:
+            self._repeat = line if entry and entry.repeats else ""
+        if entry is None:
+            return self._print_or_suggest(line)
+        if rest and not entry.usage:
+            raise LstmdbgError(f"{entry.name} takes no arguments")
+        result = entry.run(self, rest)
+        if result.data and entry.name != "print":
+            self.last_data = result.data
+        return result
+
+    def _print_or_suggest(self, line: str) -> Result:
+        try:
+            return COMMANDS["print"].run(self, line)
+        except LstmdbgError as error:
+            word, names = line.split()[0], [name for name in COMMANDS if len(name) > 2]
+            unknown = str(error).startswith(("cannot read", f"unknown name {word.partition('-')[0]!r}"))
+            if unknown and len(word) > 2 and word.replace("-", "").isalpha() and (hint := did_you_mean(word, names)):
+                raise LstmdbgError(f"unknown command {word!r}{hint}") from None
+            if str(error).startswith("cannot read") and "=" in line:
+                raise LstmdbgError(f"{error}; to change a value, start with set") from None
+            raise
+
+    def _require_open(self) -> tuple[Session, Inputs]:
+        if self._opened is None:
+            raise LstmdbgError("nothing is open yet; a scenario starts with open")
+        return self._opened
+
+
+@contextmanager
+def _clear_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise LstmdbgError(f"out of memory: {error}".rstrip(": ")) from None
+    except OSError as error:
+        raise LstmdbgError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None

@@ -1,0 +1,35 @@
+"""How a front end watches and stops a long command, from another thread or a signal handler."""
+
+from typing import NamedTuple
+
+
+class Interrupted(Exception):
+    """The user asked to stop. It is raised only where the debugger's state is whole."""
+
+
+class Progress(NamedTuple):
+    activity: str
+    done: int
+    total: int
+
+
+class Control:
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.progress: Progress | None = None
+        self.loss: float | None = None  # of the iteration that ran last
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def check(self) -> None:
+        if self.cancelled:
+            self.cancelled = False
+            raise Interrupted
+
+    def report(self, activity: str, done: int, total: int) -> None:
+        self.progress = Progress(activity, done, total)
+        self.check()
+
+    def reset(self) -> None:
+        self.cancelled, self.progress, self.loss = False, None, None

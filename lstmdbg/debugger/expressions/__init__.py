@@ -1,0 +1,1 @@
+"""The expression language: a checked part of Python, interpreted without `eval`."""

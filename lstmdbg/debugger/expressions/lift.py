@@ -1,0 +1,194 @@
+"""A condition tested over many frames at once.
+
+A lifted value has one more axis in front, for the step. The result is only a screen: it marks every frame in which the
+condition may hold, and the ordinary interpreter has the last word on each. A sum over a whole tape may round
+differently from the sum over one frame, so a comparison that is a near tie marks its frame too.
+"""
+
+import ast
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmdbg.debugger.expressions import syntax
+from lstmdbg.debugger.expressions.expression import Scope, compile_node, links_of
+from lstmdbg.debugger.expressions.functions import CONTINUOUS, NUMPY, OPERATORS, REDUCTIONS, STEPWISE, Function, numeric
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.tensors import TENSORS
+
+_ROUNDING = {"sum", "mean", "std", "var", "prod", "norm"}
+_KEEPS_ERRORS_SMALL = {"min", "max", "median", "ptp", *_ROUNDING}
+_SMOOTH_OPERATORS = {"Add", "Sub", "Mult", "Div", "Pow", "USub", "UAdd"}
+_PER_FRAME = {"t", *(name for name, tensor in TENSORS.items() if tensor.kind == "frame")}
+
+
+class CannotLift(Exception):
+    pass
+
+
+class Frames:
+    """What a lifted condition runs on."""
+
+    def __init__(self, read: Callable[[str], Array], scope: Callable[[], Scope], tolerance: float) -> None:
+        self.read = read
+        self.scope = scope  # for all that is the same in each of these frames
+        self.tolerance = tolerance
+        self.near_ties: list[Array] = []
+
+
+class _Term(NamedTuple):
+    evaluate: Callable[[Frames], Any]
+    lifted: bool
+    exact: bool = True
+
+
+def lift(node: ast.expr) -> Callable[[Frames], Array]:
+    """The screen for a condition. It may raise anything, which means: test frame by frame."""
+    if any(map(syntax.travel_name, ast.walk(node))) or not (whole := _term(node)).lifted:
+        raise CannotLift
+    test = _truth(whole)
+    return lambda frames: reduce(np.logical_or, [test.evaluate(frames), *frames.near_ties])
+
+
+def _term(node: ast.expr) -> _Term:
+    if isinstance(node, ast.Constant):
+        return _Term(lambda frames: node.value, lifted=False)
+    if _PER_FRAME.isdisjoint(syntax.names_in(node)):
+        constant = compile_node(node)
+        return _Term(lambda frames: constant(frames.scope()), lifted=False)
+    match node:
+        case ast.Name(name):
+            return _Term(lambda frames: frames.read(name), lifted=True)
+        case ast.Subscript(whole, index):
+            return _subscript(_term(whole), _constant(index))
+        case ast.UnaryOp(ast.Not(), operand):
+            return _elementwise(np.logical_not, [_truth(_term(operand))])
+        case ast.UnaryOp(symbol, operand):
+            return _operator(type(symbol).__name__, [_term(operand)])
+        case ast.BinOp(left, symbol, right) if not isinstance(symbol, ast.MatMult):
+            return _binary(left, type(symbol).__name__, right)
+        case ast.BoolOp(connective, values):
+            both = np.logical_and if isinstance(connective, ast.And) else np.logical_or
+            tests = [_truth(_term(value), only_bool=True) for value in values]
+            return _elementwise(lambda *results: reduce(both, results), tests)
+        case ast.Compare(left, [relation], [right]) if type(relation).__name__ in OPERATORS:
+            return _comparison(OPERATORS[type(relation).__name__], *_mixed(left, right))
+        case ast.Compare(_, [_, _, *_]):
+            return _elementwise(lambda *results: reduce(NUMPY["logical_and"], results), [*map(_term, links_of(node))])
+        case ast.Call():
+            return _call(node)
+    raise CannotLift
+
+
+def _constant(node: ast.expr) -> Callable[[Frames], Any]:
+    if (term := _term(node)).lifted:
+        raise CannotLift
+    return term.evaluate
+
+
+def _only_t(node: ast.expr) -> bool:
+    return _PER_FRAME.intersection(syntax.names_in(node)) == {"t"}
+
+
+def _mixed(*nodes: ast.expr) -> list[_Term]:
+    """In one frame `t` is a Python number, which takes on a tensor's precision; as an array it does not."""
+    terms = [_term(node) for node in nodes]
+    if any(term.lifted and not _only_t(node) for node, term in zip(nodes, terms, strict=True)):
+        return [term._replace(exact=False) if _only_t(node) else term for node, term in zip(nodes, terms, strict=True)]
+    return terms
+
+
+def _binary(left: ast.expr, symbol: str, right: ast.expr) -> _Term:
+    # Python's numbers raise, or grow, where an array's turn infinite or wrap around.
+    by_a_number = isinstance(right, ast.Constant) and bool(right.value) and symbol != "Pow"
+    if _only_t(ast.Tuple([left, right])) and symbol not in ("Add", "Sub", "Mult") and not by_a_number:
+        raise CannotLift
+    return _operator(symbol, _mixed(left, right))
+
+
+def _operator(symbol: str, operands: list[_Term]) -> _Term:
+    return _elementwise(OPERATORS[symbol], operands, smooth=symbol in _SMOOTH_OPERATORS)
+
+
+def _elementwise(function: Function, operands: list[_Term], smooth: bool = False) -> _Term:
+    exact = all(operand.exact for operand in operands)
+    if not (exact or smooth):
+        raise CannotLift
+    return _Term(lambda frames: function(*_aligned(operands, frames)), True, exact)
+
+
+def _aligned(operands: list[_Term], frames: Frames) -> list[Any]:
+    """The operands, with axes added after the step axis so that they broadcast as they would in one frame."""
+    values = [numeric(operand.evaluate(frames)) for operand in operands]
+    depths = [getattr(value, "ndim", 0) - operand.lifted for value, operand in zip(values, operands, strict=True)]
+    deepest = max(depths)
+    return [
+        value[:, *[None] * (deepest - depth)] if operand.lifted and depth < deepest else value
+        for value, operand, depth in zip(values, operands, depths, strict=True)
+    ]
+
+
+def _comparison(compare: Function, *sides: _Term) -> _Term:
+    def evaluate(frames: Frames) -> Array:
+        left, right = _aligned(list(sides), frames)
+        result = compare(left, right)
+        if not (sides[0].exact and sides[1].exact):
+            near = abs(left - right) <= frames.tolerance * abs(right)
+            frames.near_ties.append(near if near.ndim == 1 else near.reshape(len(near), -1).any(axis=1))
+        return result
+
+    return _Term(evaluate, lifted=True)
+
+
+def _truth(term: _Term, only_bool: bool = False) -> _Term:
+    """One truth value for each frame."""
+    if not term.exact:
+        raise CannotLift
+
+    def evaluate(frames: Frames) -> Any:
+        value = np.asarray(term.evaluate(frames))
+        if only_bool and value.dtype != bool:  # `a or b` would give one of the numbers
+            raise CannotLift
+        return value.reshape(len(value) if term.lifted else ()).astype(bool, copy=False)
+
+    return _Term(evaluate, term.lifted)
+
+
+def _subscript(whole: _Term, index: Callable[[Frames], Any]) -> _Term:
+    def evaluate(frames: Frames) -> Array:
+        value, parts = whole.evaluate(frames), index(frames)
+        parts = parts if isinstance(parts, tuple) else (parts,)
+        plain = [isinstance(part, int | slice) and not isinstance(part, bool) for part in parts]
+        one_list = len(parts) <= 2 and plain.count(False) == 1 and isinstance(parts[plain.index(False)], list)
+        if value.ndim == 1 or not (all(plain) or one_list):
+            raise CannotLift
+        return value[:, *parts]
+
+    return whole._replace(evaluate=evaluate)
+
+
+def _call(node: ast.Call) -> _Term:
+    name, function, arguments, keywords = syntax.resolve_call(node)
+    if name in CONTINUOUS | STEPWISE and not keywords:
+        return _elementwise(function, _mixed(*arguments), smooth=name in CONTINUOUS)
+    if name == "linalg.norm" and len(arguments) == 1 and not keywords:
+        name = "norm"
+    takes_axis = name not in ("min", "max") or function is NUMPY[name]  # the bare max(a, b) takes two values
+    if name in REDUCTIONS and len(arguments) == 2 and takes_axis:
+        keywords = {"axis": arguments.pop(), **keywords}
+    if not ((name in REDUCTIONS and len(arguments) == 1) or (name == "saturated" and arguments)):
+        raise CannotLift
+    source, others = _term(arguments[0]), [_constant(argument) for argument in arguments[1:]]
+    options = {keyword: _constant(value) for keyword, value in keywords.items()}
+    if not (source.exact or name in _KEEPS_ERRORS_SMALL):
+        raise CannotLift
+
+    def evaluate(frames: Frames) -> Array:
+        value, given = source.evaluate(frames), {keyword: option(frames) for keyword, option in options.items()}
+        axes = range(1, value.ndim)
+        given["axis"] = tuple(axes) if given.get("axis") is None else axes[given["axis"]]
+        return NUMPY[name](value, *[other(frames) for other in others], **given)
+
+    return _Term(evaluate, True, source.exact and name not in _ROUNDING)

@@ -1,0 +1,61 @@
+"""The states from which earlier iterations are replayed, within a fixed number of bytes."""
+
+from collections.abc import Iterator
+
+from lstmdbg.debugger.timeline import Edit, Lineage, Timeline
+from lstmdbg.model.training import State
+
+Key = tuple[int, Lineage]
+"""Branches that share their first edits share those keyframes."""
+
+_MOST_ON_GRID = 1024  # then no replay is longer than a 512th of the run
+_MOST_RECENT = 32
+_OVERHEAD_BYTES = 1024
+
+
+class Keyframes:
+    """An even grid over the whole run, which halves when it is full, and the states that were computed last."""
+
+    def __init__(self, budget: float) -> None:
+        self._budget = budget
+        self._stride = 2
+        self._grid: dict[Key, State] = {}
+        self._recent: dict[Key, State] = {}
+        self._state_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._grid.keys() | self._recent.keys()) * self._state_bytes
+
+    def __len__(self) -> int:
+        return len(self._grid)
+
+    def add(self, timeline: Timeline, iteration: int, state: State) -> None:
+        key = iteration, timeline.lineage(iteration)
+        self._state_bytes = max(self._state_bytes, state.nbytes + _OVERHEAD_BYTES)
+        room = int(self._budget / self._state_bytes)
+        recent_room = min(_MOST_RECENT, (room + 2) // 3)
+        self._recent[key] = state
+        while len(self._recent) > recent_room:
+            del self._recent[next(iter(self._recent))]
+        if iteration % self._stride == 0:
+            self._grid[key] = state
+        while len(self._grid) > min(_MOST_ON_GRID, room - recent_room):
+            self._stride *= 2
+            self._grid = {key: state for key, state in self._grid.items() if key[0] % self._stride == 0}
+
+    def before(self, timeline: Timeline, iteration: int) -> tuple[int, State]:
+        """The latest known state from which `iteration` can be reached, and the iteration that it starts."""
+        for number in self._candidates(iteration):
+            key = number, timeline.lineage(number)
+            if state := self._recent.get(key) or self._grid.get(key):
+                return number, state
+        return 0, timeline.engine.initial
+
+    def forget(self, edit: Edit) -> None:
+        self._grid = {key: state for key, state in self._grid.items() if edit not in key[1]}
+        self._recent = {key: state for key, state in self._recent.items() if edit not in key[1]}
+
+    def _candidates(self, iteration: int) -> Iterator[int]:
+        yield iteration
+        yield from sorted({number for number, _ in (*self._grid, *self._recent) if number < iteration}, reverse=True)

@@ -1,0 +1,74 @@
+"""Puts any iteration of any timeline on a tape, by replay from the nearest keyframe."""
+
+from functools import cached_property
+
+import numpy as np
+
+from lstmdbg.debugger.control import Control
+from lstmdbg.debugger.keyframes import Key, Keyframes
+from lstmdbg.debugger.records import STANDARD, Records, standard_row
+from lstmdbg.debugger.timeline import Timeline
+from lstmdbg.model.engine import Engine
+from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.training import State
+
+_OPS_BETWEEN_CHECKS = 1000
+
+
+class Player:
+    def __init__(self, engine: Engine, keyframes: Keyframes, records: Records, control: Control) -> None:
+        self.engine, self.keyframes, self.records, self.control = engine, keyframes, records, control
+        self._key: Key | None = None
+        self._run: Iteration
+        self._after: State | None = None  # what the iteration on the tape ends with, once it has ended
+
+    @cached_property
+    def spare(self) -> "Player":
+        """A player with a tape of its own, to look at other iterations without disturbing this one's."""
+        engine = self.engine
+        return Player(Engine(engine.network, engine.dataset, engine.dtype), self.keyframes, self.records, self.control)
+
+    def play(self, timeline: Timeline, iteration: int, op: int) -> Iteration:
+        """The iteration, run at least as far as `op`. It is valid until another one is played."""
+        if self._key != (iteration, timeline.lineage(iteration + 1)):
+            self._begin(timeline, iteration, self._state_before(timeline, iteration))
+        if self._run.done < op:
+            self._advance(timeline, op)
+        return self._run
+
+    def _state_before(self, timeline: Timeline, iteration: int) -> State:
+        if self._after is not None and self._key == (iteration - 1, timeline.lineage(iteration)):
+            return self._after
+        first, state = self.keyframes.before(timeline, iteration)
+        if self._key and first <= self._key[0] < iteration and self._key[1] == timeline.lineage(self._key[0] + 1):
+            first, state = self._key[0] + 1, self._finish(timeline)
+        for number in range(first, iteration):
+            self.control.report("replaying", number - first, iteration - first)
+            self._begin(timeline, number, state)
+            state = self._finish(timeline)
+        return state
+
+    def _begin(self, timeline: Timeline, iteration: int, state: State) -> None:
+        self._key = self._after = None
+        self._run = self.engine.begin(iteration, state, timeline.training(iteration), timeline.overrides(iteration))
+        self._key = iteration, timeline.lineage(iteration + 1)
+
+    def _finish(self, timeline: Timeline) -> State:
+        self._advance(timeline, self._run.schedule.last)
+        assert self._after is not None
+        return self._after
+
+    def _advance(self, timeline: Timeline, op: int) -> None:
+        run = self._run
+        while run.done < op:
+            self.control.check()
+            key, self._key = self._key, None  # should a user's activation raise, the generator is spent
+            run.advance(min(op, run.done + _OPS_BETWEEN_CHECKS))
+            self._key = key
+        if run.done == run.schedule.last and self._after is None:
+            self._after = run.finish()
+            self.keyframes.add(timeline, run.number + 1, self._after)
+            with np.errstate(all="ignore"):
+                row = standard_row(run)
+            self.records.add(STANDARD, timeline, run.number, row)
+            self.control.loss = row[0] if self.engine.has_backward else None

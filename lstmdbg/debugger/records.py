@@ -1,0 +1,73 @@
+"""One row of numbers for each iteration, kept so that `history` and plots need no replay."""
+
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from lstmdbg.debugger.timeline import Lineage, Timeline
+from lstmdbg.model.arrays import Array, norm, widened
+from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.parameters import STORED_GATES
+
+STANDARD = "standard"
+"""The table that every iteration fills as it finishes."""
+
+_ROWS = 512
+_WHOLE_MODEL = ("loss", "grad_norm")
+_PER_CELL = (*(f"{gate}_gate.mean()" for gate in STORED_GATES), *(f"norm(dW_{gate})" for gate in STORED_GATES))
+
+
+def standard_column(text: str, lane: int) -> int | None:
+    if text in _WHOLE_MODEL:
+        return _WHOLE_MODEL.index(text)
+    return len(_WHOLE_MODEL) + lane * len(_PER_CELL) + _PER_CELL.index(text) if text in _PER_CELL else None
+
+
+def standard_row(run: Iteration) -> list[float]:
+    backward = run.engine.has_backward
+    row = [float(run.head.loss), run.grad_norm] if backward else [np.nan, np.nan]
+    for lane, tape in enumerate(run.tape.cells):
+        gates = widened(tape.gates).reshape(tape.steps, -1)
+        sums = np.add.reduce((np.ones(tape.steps, gates.dtype) @ gates).reshape(4, -1), axis=1)
+        row += [total * 4 / gates.size for total in sums.tolist()]
+        blocks = widened(run.gradients["W", lane])[:, : tape.cell.W.shape[1]].reshape(4, tape.cell.hidden, -1)
+        squares = np.einsum("gij,gij->g", blocks, blocks).tolist()
+        row += [total**0.5 if 1e-30 < total < np.inf else norm(blocks[gate]) for gate, total in enumerate(squares)]
+    return row
+
+
+class Records:
+    """Tables stored in pages. When the budget is spent the oldest pages go, and those rows are replayed if wanted."""
+
+    def __init__(self, budget: float) -> None:
+        self._budget = budget
+        self._pages: dict[tuple[Hashable, Lineage, int], Array] = {}  # column 0 says whether the row is there
+        self.nbytes = 0
+
+    def add(self, table: Hashable, timeline: Timeline, iteration: int, row: list[float]) -> None:
+        key = table, timeline.lineage(iteration + 1), iteration // _ROWS
+        page = self._pages.get(key)
+        if page is None:
+            page = self._pages[key] = np.zeros((_ROWS, 1 + len(row)))
+            self.nbytes += page.nbytes
+            while self.nbytes > self._budget:
+                self.nbytes -= self._pages.pop(next(iter(self._pages))).nbytes
+        page[iteration % _ROWS] = [1, *row]
+
+    def column(self, table: Hashable, column: int, timeline: Timeline, count: int) -> tuple[Array, Array]:
+        """The values of the first `count` iterations, NaN where unknown, and which are known."""
+        values, known = np.full(count, np.nan), np.zeros(count, bool)
+        for start, stop in _stretches(timeline, count):
+            page = self._pages.get((table, timeline.lineage(start + 1), start // _ROWS))
+            if page is not None:
+                rows = page[start % _ROWS : (stop - 1) % _ROWS + 1]
+                known[start:stop] = rows[:, 0]
+                np.copyto(values[start:stop], rows[:, 1 + column], where=known[start:stop])
+        return values, known
+
+
+def _stretches(timeline: Timeline, count: int) -> Iterator[tuple[int, int]]:
+    """Runs of iterations that share a page."""
+    edited = (edit.position.iteration for edit in timeline.edits if edit.position.iteration < count)
+    starts = sorted({*range(0, count, _ROWS), *edited})
+    return zip(starts, [*starts[1:], count], strict=False)

@@ -1,0 +1,188 @@
+"""One opened problem: its branches, its breakpoints and the cursor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.debugger.branches import Branch, Change, carried_over
+from lstmdbg.debugger.breakpoints import Breakpoint, Breakpoints, Stop
+from lstmdbg.debugger.conditions import Condition, Hit, NanWatch, OnExpression, parse_condition
+from lstmdbg.debugger.control import Control, Interrupted
+from lstmdbg.debugger.expressions import syntax
+from lstmdbg.debugger.keyframes import Keyframes
+from lstmdbg.debugger.nan_watch import describe_birth
+from lstmdbg.debugger.player import Player
+from lstmdbg.debugger.records import Records
+from lstmdbg.debugger.search import Found, Search
+from lstmdbg.debugger.timeline import BEGINNING, Edit, Position, Timeline, Unpin
+from lstmdbg.debugger.view import View
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.problem import Problem
+
+DEFAULT_HISTORY_MB = 256
+_SHARE_FOR_RECORDS = 0.25
+_UNTIL = -1
+
+
+class Session:
+    def __init__(
+        self,
+        problem: Problem,
+        history_mb: float = DEFAULT_HISTORY_MB,
+        control: Control | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.problem, self.engine = problem, problem.engine()
+        self.control = control or Control()
+        self.variables = {} if variables is None else variables
+        budget = history_mb * 2**20
+        keyframes, records = Keyframes(budget * (1 - _SHARE_FOR_RECORDS)), Records(budget * _SHARE_FOR_RECORDS)
+        self.player = Player(self.engine, keyframes, records, self.control)
+        self.branch = Branch(0, Timeline(self.engine, problem.training))
+        self.branches = [self.branch]
+        self.changes: list[Change] = []
+        self.breakpoints = Breakpoints()
+        self.stop = Stop("start", BEGINNING)
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.branch.timeline
+
+    @property
+    def position(self) -> Position:
+        return self.branch.cursor
+
+    @property
+    def history_bytes(self) -> int:
+        return self.player.keyframes.nbytes + self.player.records.nbytes
+
+    def view(self) -> View:
+        return View(self.player, self.timeline, self.position, self.variables)
+
+    def side_view(self, timeline: Timeline, position: Position) -> View:
+        """Any position of any timeline, on the spare tape; it is valid until the next look elsewhere."""
+        return View(self.player.spare, timeline, position, self.variables, borrowed=True)
+
+    def condition(self, text: str) -> Condition:
+        return parse_condition(text, self.engine, self.variables)
+
+    def run_to(self, target: Position, until: Condition | None = None) -> Stop:
+        """Move forward or back, stopping at breakpoints on the way."""
+        armed = [each for each in self.breakpoints if each.enabled] + ([Breakpoint(_UNTIL, until)] if until else [])
+        search = Search(self.player, self.timeline, self.variables, [each.condition for each in armed])
+        found = search.forward if target >= self.position else search.backward
+        try:
+            with np.errstate(all="ignore"):
+                stop = self._first_stop(found(self.position, target), armed) or self._plain_stop(target)
+            self.player.play(self.timeline, *stop.position)
+        except Interrupted:
+            stop = Stop("interrupted", search.reached or self.position)
+        return self._arrive(stop)
+
+    def jump(self, target: Position, remember: bool = True) -> Stop:
+        """Move, past all breakpoints."""
+        try:
+            self.player.play(self.timeline, *target)
+        except Interrupted:
+            return self._arrive(Stop("interrupted", self.position))
+        return self._arrive(self._plain_stop(target), remember)
+
+    def back(self) -> Stop:
+        if not self.branch.stops:
+            raise LstmdbgError("there is no earlier stop to go back to")
+        stop = self.jump(carried_over(self.timeline, self.timeline, self.branch.stops[-1]), remember=False)
+        if stop.reason != "interrupted":
+            self.branch.stops.pop()
+        return stop
+
+    def find(self, condition: Condition) -> Stop | None:
+        """The first place in the whole run where a condition holds. The cursor stays."""
+        search = Search(self.player.spare, self.timeline, self.variables, [condition])
+        with np.errstate(all="ignore"):
+            for position, [(_, hit)] in search.forward(BEGINNING, self.timeline.end):
+                return self._explained(self.side_view(self.timeline, position), [(Breakpoint(_UNTIL, condition), hit)])
+        return None
+
+    def apply(self, edit: Edit) -> Branch:
+        """Make an edit at the cursor; behind the frontier, on a new branch that leaves out the edits ahead."""
+        origin = branch = self.branch
+        kept = tuple(each for each in self.timeline.edits if each.position <= origin.cursor)
+        timeline = self.timeline.with_edits((*kept, edit))
+        self.player.play(timeline, *carried_over(self.timeline, timeline, origin.cursor))
+        names = set() if isinstance(edit, Unpin) else set(syntax.names_in(syntax.parse(edit.text[4:], "exec")))
+        variables = {name: value for name, value in self.variables.items() if name in names}
+        if origin.cursor < origin.frontier:
+            branch = Branch(len(self.branches), origin.timeline, origin, origin.cursor, origin.cursor)
+            branch.stops += [stop for stop in origin.stops if stop < origin.cursor]
+            self.branches.append(branch)
+        self.changes.append(Change(edit, origin, origin.timeline, origin.cursor, origin.frontier, variables, branch))
+        branch.retime(timeline)
+        self.branch = branch
+        return branch
+
+    def undo(self) -> Change:
+        """Take back the latest edit, and the branch that it made. The cursor stays where it is on that branch."""
+        if not self.changes:
+            raise LstmdbgError("there is no edit to undo")
+        change = self.changes.pop()
+        edited, self.branch = change.result, change.origin
+        if edited is change.origin:
+            edited.retime(change.timeline)
+        else:
+            self.branches.remove(edited)
+            self.branch.move(carried_over(edited.timeline, self.timeline, edited.cursor))
+        self.player.keyframes.forget(change.edit)
+        return change
+
+    def branch_numbered(self, number: int) -> Branch:
+        if not 0 <= number < len(self.branches):
+            raise LstmdbgError(
+                f"there is no branch {number}; there are: {', '.join(map(str, range(len(self.branches))))}"
+            )
+        return self.branches[number]
+
+    def _first_stop(self, found: Iterator[Found], armed: Sequence[Breakpoint]) -> Stop | None:
+        for position, hits in found:
+            stopping = []
+            for number, hit in hits:
+                breakpoint = armed[number]
+                breakpoint.hits += not hit.error
+                if breakpoint.ignore and not hit.error:
+                    breakpoint.ignore -= 1
+                else:
+                    stopping.append((breakpoint, hit))
+            if stopping:
+                return self._explained(View(self.player, self.timeline, position, self.variables), stopping)
+        return None
+
+    def _explained(self, view: View, hits: list[tuple[Breakpoint, Hit]]) -> Stop:
+        breakpoints = tuple(breakpoint for breakpoint, _ in hits if breakpoint.number != _UNTIL)
+        birth = None
+        operands: dict[str, Any] = {}
+        for breakpoint, _ in hits:
+            if isinstance(breakpoint.condition, NanWatch):
+                birth = describe_birth(view)
+            elif isinstance(breakpoint.condition, OnExpression):
+                operands |= breakpoint.condition.expression.operands(view)
+        error = next((hit.error for _, hit in hits if hit.error), "")
+        if error:
+            return Stop("error", view.position, breakpoints, {}, birth, error)
+        return Stop(
+            "nan" if birth else "breakpoint" if breakpoints else "until", view.position, breakpoints, operands, birth
+        )
+
+    def _plain_stop(self, target: Position) -> Stop:
+        return Stop("start" if target == BEGINNING else "end" if target == self.timeline.end else "moved", target)
+
+    def _arrive(self, stop: Stop, remember: bool = True) -> Stop:
+        if remember and stop.position != self.position:
+            self.branch.stops.append(self.position)
+        self.branch.move(stop.position)
+        if stop.breakpoints:
+            self.branch.hits.append(stop.position)
+        for breakpoint in stop.breakpoints:
+            if breakpoint.temporary and not stop.error:
+                self.breakpoints.remove(breakpoint)
+        self.stop = stop
+        return stop

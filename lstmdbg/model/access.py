@@ -1,0 +1,133 @@
+"""Reading and writing an iteration's tensors by name, in the shapes that users see.
+
+Nothing here checks that a tensor has been computed yet, and what is read may be a view of the tape.
+"""
+
+import numpy as np
+
+from lstmdbg.model.arrays import Array, widened
+from lstmdbg.model.backward import dz_past_edits
+from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.network import GATES
+from lstmdbg.model.parameters import Parameters, gate_rows
+from lstmdbg.model.tape import CellTape
+from lstmdbg.model.tensors import TENSORS
+
+_STACKED = ("z", "dz", "W", "dW")
+_GATE_GRADIENTS = {f"d{gate}_gate": gate for gate in GATES}
+_GATE_BIASES = {f"b_{gate}" for gate in GATES}
+_TERM_AND_PARTNER = {
+    "df_gate": ("c_keep", "c_prev"),
+    "di_gate": ("c_write", "g_gate"),
+    "dg_gate": ("c_write", "i_gate"),
+}
+
+
+def read(run: Iteration, name: str, lane: int, step: int, index: int) -> Array:
+    """`index` is the op that the reader stands on: from `clip` on gradients are clipped, at `update` weights new."""
+    kind = TENSORS[name].kind
+    if kind == "frame":
+        return read_steps(run, name, lane, slice(step, step + 1))[0]
+    if kind == "once":
+        return np.array(run.grad_norm) if name == "grad_norm" else getattr(run if name == "y_true" else run.head, name)
+    if name in _STACKED:
+        return np.concatenate([read(run, f"{name}_{gate}", lane, step, index) for gate in GATES])
+    block = _block(_vector(run, kind, index), name.removeprefix("d"), lane)
+    if name.removeprefix("d") in _GATE_BIASES:  # two biases act as their sum, and each has the whole gradient
+        return block.sum(axis=1) if kind == "parameter" else block[:, 0]
+    return block
+
+
+def read_steps(run: Iteration, name: str, lane: int, steps: slice) -> Array:
+    """A frame tensor over some of its cell's steps: (steps, batch, units)."""
+    tape = run.tape.cells[lane]
+    if name in _STACKED:
+        return np.concatenate([getattr(tape, f"{name}_{gate}")[steps] for gate in GATES], axis=1).swapaxes(1, 2)
+    if _is_stored(tape, name):
+        return getattr(tape, name)[steps].swapaxes(1, -1)
+    with np.errstate(all="ignore"):
+        derived = _derive(run, name, lane, steps).swapaxes(1, -1)
+    wanted = range(tape.steps)[steps]
+    for step, where, values in run.overlays.get((name, lane), ()):
+        if step in wanted:
+            np.copyto(derived[wanted.index(step)], values, where=where)
+    return derived
+
+
+def write(run: Iteration, name: str, lane: int, step: int, index: int, where: Array, values: Array) -> None:
+    """Replace the elements `where` of a tensor, right after the op at `index` has produced it."""
+    kind = TENSORS[name].kind
+    if name in _STACKED:
+        axis = 1 if kind == "frame" else 0
+        for gate, part, part_values in zip(GATES, np.split(where, 4, axis), np.split(values, 4, axis), strict=True):
+            write(run, f"{name}_{gate}", lane, step, index, part, part_values)
+    elif kind == "frame":
+        _write_frame(run, name, lane, step, where, values)
+    elif name.removeprefix("d") in _GATE_BIASES:
+        block = _block(_vector(run, kind, index), name.removeprefix("d"), lane)
+        block[where] = values[where, None]
+        if kind == "parameter":
+            block[where, 1:] = 0
+    else:
+        np.copyto(read(run, name, lane, step, index), values, where=where)
+        if kind == "once" and name != "y_true":
+            run.head.edited[name] = where | run.head.edited.get(name, False)
+
+
+def _write_frame(run: Iteration, name: str, lane: int, step: int, where: Array, values: Array) -> None:
+    tape = run.tape.cells[lane]
+    if name not in tape.edited:
+        tape.edited[name] = np.zeros((tape.steps, *where.T.shape), bool)
+    tape.edited[name][step] |= where.T
+    if _is_stored(tape, name):
+        np.copyto(getattr(tape, name)[step].T, values, where=where)
+        return
+    run.overlays.setdefault((name, lane), []).append((step, where, values))
+    if gate := _GATE_GRADIENTS.get(name):
+        z, slope = tape.z_peep if gate == "o" else getattr(tape, f"z_{gate}"), np.empty_like(values.T)
+        tape.cell.activations[gate].slope(z[step], getattr(tape, f"{gate}_gate")[step], slope)
+        dz = tape.past_edits(f"{gate}_gate", values.T * slope, step)
+        np.copyto(getattr(tape, f"dz_{gate}")[step], dz, where=where.T & tape.mask[step])
+
+
+def _is_stored(tape: CellTape, name: str) -> bool:
+    return getattr(tape, name, None) is not None
+
+
+def _derive(run: Iteration, name: str, lane: int, steps: slice) -> Array:
+    """What no op needs is computed when someone reads it."""
+    tape = run.tape.cells[lane]
+    if name == "tokens":
+        return tape.in_time(run.inputs.T)[steps]
+    if name == "dropout_mask":
+        drawn = run.dropout_masks.get(run.schedule.lanes[lane][0])
+        return np.ones_like(tape.x[steps]) if drawn is None else tape.in_time(drawn)[steps]
+    if name == "dx":
+        on_x = run.parameters["W", lane][:, tape.cell.outputs : tape.cell.W.shape[1]]
+        return (widened(on_x.T) @ widened(dz_past_edits(tape, steps))).astype(on_x.dtype, copy=False)
+    if name == "do_gate":
+        dh_cell = tape.past_edits("h" if tape.cell.projection is None else "h_cell", tape.dh_cell[steps], steps)
+        gradient = dh_cell * tape.c_act[steps]
+    else:
+        term, partner = _TERM_AND_PARTNER[name]
+        gradient = tape.past_edits(term, tape.past_edits("c", tape.dc[steps], steps), steps)
+        gradient = gradient * getattr(tape, partner)[steps]
+    return np.where(tape.mask[steps, None], gradient, 0)
+
+
+def _vector(run: Iteration, kind: str, index: int) -> Parameters:
+    last = run.schedule.last
+    if kind == "parameter":
+        return run.updated if run.engine.trains and index >= last else run.parameters
+    return run.clipped if run.engine.trains and run.training.clips and index >= last - 1 else run.gradients
+
+
+def _block(vector: Parameters, name: str, lane: int) -> Array:
+    family, _, gate = name.partition("_")
+    if gate not in list(GATES):
+        return vector[name, lane if name == "W_proj" else 0]
+    if family == "p":
+        return vector["peepholes", lane]["fio".index(gate)]
+    cell = vector.layout.network.cells[lane]
+    rows, width = vector["W", lane][gate_rows(gate, cell.hidden)], cell.W.shape[1]
+    return rows[:, :width] if family == "W" else rows[:, width:]

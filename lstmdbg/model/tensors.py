@@ -1,0 +1,110 @@
+"""The names that users read and edit: what each is, and which op produces it."""
+
+from typing import Literal, NamedTuple
+
+from lstmdbg.model.engine import Engine
+from lstmdbg.model.network import GATES
+from lstmdbg.model.schedule import START, Schedule
+
+
+class Tensor(NamedTuple):
+    """A "frame" tensor has a value in every frame, a "once" tensor one in an iteration."""
+
+    name: str
+    kind: Literal["frame", "once", "parameter", "gradient"]
+    op: str  # empty for what is there before the first op
+    help: str
+    needs: str = ""  # what a model must have for the tensor to exist
+    editable: bool = True
+
+
+_ROLES = {"f": "forget gate", "i": "input gate", "g": "candidate", "o": "output gate"}
+
+_PARAMETERS = [
+    *(Tensor(f"W_{g}", "parameter", "", f"Weights of the {_ROLES[g]}, acting on [h_prev, x]") for g in GATES),
+    *(Tensor(f"b_{g}", "parameter", "", f"Bias of the {_ROLES[g]}", "bias") for g in GATES),
+    Tensor("W", "parameter", "", "W_f, W_i, W_g and W_o stacked"),
+    *(Tensor(f"p_{g}", "parameter", "", f"Peephole weights of the {_ROLES[g]}", "peepholes") for g in "fio"),
+    Tensor("W_proj", "parameter", "", "Projection of h_cell to h", "projection"),
+    Tensor("W_embed", "parameter", "", "Embedding, one row for each token", "embedding"),
+    Tensor("W_out", "parameter", "", "Weights of the head", "head"),
+    Tensor("b_out", "parameter", "", "Bias of the head", "head bias"),
+]
+_ALL = [
+    Tensor("x", "frame", "x", "Input of this layer"),
+    Tensor("tokens", "frame", "x", "Token id of each sample", "token ids", editable=False),
+    Tensor("mask", "frame", "x", "For each sample, false at padding", editable=False),
+    Tensor("dropout_mask", "frame", "x", "Factor that dropout gave the input", "layer below", editable=False),
+    Tensor("h_prev", "frame", "x", "h of the step before"),
+    Tensor("c_prev", "frame", "x", "c of the step before"),
+    Tensor("z", "frame", "z", "z_f, z_i, z_g and z_o side by side"),
+    *(Tensor(f"z_{g}", "frame", "z", f"Pre-activation of the {_ROLES[g]}") for g in GATES),
+    Tensor("z_peep", "frame", "z_peep", "z_o plus its peephole's term", "peepholes"),
+    *(Tensor(f"{g}_gate", "frame", f"{g}_gate", _ROLES[g].capitalize()) for g in GATES),
+    Tensor("c_keep", "frame", "c_keep", "f_gate * c_prev"),
+    Tensor("c_write", "frame", "c_write", "i_gate * g_gate"),
+    Tensor("c", "frame", "c", "Cell state"),
+    Tensor("c_act", "frame", "c_act", "Activation of c"),
+    Tensor("h_cell", "frame", "h_cell", "Output before the projection", "projection"),
+    Tensor("h", "frame", "h", "Hidden state; a padded step keeps it"),
+    Tensor("y_true", "once", "", "Targets of this batch", "targets"),
+    Tensor("logits", "once", "y_pred", "y_pred before the head's activation", editable=False),
+    Tensor("y_pred", "once", "y_pred", "Prediction"),
+    Tensor("loss", "once", "loss", "Loss of this batch"),
+    Tensor("dy_pred", "once", "dy_pred", "Gradient on y_pred"),
+    Tensor("dh_next", "frame", "dh", "dh_prev of the step after", editable=False),
+    Tensor("dc_next", "frame", "dh", "dc_prev of the step after", editable=False),
+    Tensor("dh", "frame", "dh", "Gradient on h"),
+    Tensor("dh_cell", "frame", "dh_cell", "Gradient on h_cell", "projection"),
+    Tensor("dc", "frame", "dc", "Gradient on c"),
+    *(Tensor(f"d{g}_gate", "frame", f"dz_{g}", f"Gradient on {g}_gate") for g in "ofig"),
+    *(Tensor(f"dz_{g}", "frame", f"dz_{g}", f"Gradient on z_{g}") for g in "ofig"),
+    Tensor("dz", "frame", "dz_g", "dz_f, dz_i, dz_g and dz_o side by side"),
+    Tensor("dc_prev", "frame", "dc_prev", "Gradient that the cell hands to the step before"),
+    Tensor("dh_prev", "frame", "dh_prev", "Gradient that h hands to the step before"),
+    Tensor("dx", "frame", "dh_prev", "Gradient on x"),
+    Tensor("grad_norm", "once", "dW", "Norm of all gradients, before clipping", editable=False),
+    *_PARAMETERS,
+    *(Tensor(f"d{each.name}", "gradient", "dW", f"Gradient on {each.name}", each.needs) for each in _PARAMETERS),
+]
+TENSORS = {tensor.name: tensor for tensor in _ALL}
+
+# Gradients that belong to no cell come with the first or the last dW op.
+_WITH_LANE = {"dW_out": -1, "db_out": -1, "dW_embed": 0, "grad_norm": 0}
+
+
+def why_absent(engine: Engine, name: str, lane: int) -> str:
+    """Why this model or cell has no such tensor; empty if it has."""
+    tensor, network = TENSORS[name], engine.network
+    if tensor.needs:
+        cell = network.cells[lane]
+        has = {
+            "bias": bool(cell.biases),
+            "peepholes": cell.peepholes is not None,
+            "projection": cell.projection is not None,
+            "embedding": network.embedding is not None,
+            "head": network.W_out is not None,
+            "head bias": network.b_out is not None,
+            "token ids": engine.dataset.has_tokens,
+            "layer below": lane >= len(network.layers[0].cells),
+            "targets": engine.trains,
+        }
+        if not has[tensor.needs]:
+            return f"there is no {name} here: this set-up has no {tensor.needs}"
+    if not engine.has_backward and (tensor.op.startswith("d") or tensor.op == "loss"):
+        return f"there is no {name}: without targets the run is forward only"
+    return ""
+
+
+def names_in(engine: Engine, lane: int) -> list[str]:
+    return [name for name in TENSORS if not why_absent(engine, name, lane)]
+
+
+def producing_lane(schedule: Schedule, name: str, lane: int) -> int:
+    return _WITH_LANE.get(name, lane) % len(schedule.lanes)
+
+
+def produced_at(schedule: Schedule, name: str, lane: int, step: int) -> int:
+    """The index of the op from which the tensor can be read."""
+    op = TENSORS[name].op
+    return schedule.index_of(op, producing_lane(schedule, name, lane), step) if op else START

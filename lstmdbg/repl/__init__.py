@@ -1,0 +1,45 @@
+"""The line-by-line debugger: prompt_toolkit on a terminal, plain lines from a pipe."""
+
+import sys
+from collections.abc import Iterable
+
+from rich.console import RenderableType
+
+from lstmdbg.commands.asserting import AssertionFailed
+from lstmdbg.commands.journal import Journal
+from lstmdbg.commands.shell import Shell
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.views.consoles import console, progress_bar, show_error, show_notices
+from lstmdbg.views.position import cursor_line
+from lstmdbg.views.summaries import notes
+from lstmdbg.views.text import FAINT, plain, show
+
+_WELCOME = "Try: next · list · break f_gate.mean() < 0.45 · continue · reverse-step · help"
+
+
+def run_repl(shell: Shell, notices: Iterable[RenderableType] = ()) -> int:
+    """The exit status: from a pipe, 2 if a command was refused and 1 if an assertion failed."""
+    show_notices([notes(shell.session.problem), *notices])
+    out, status, interactive = console(), 0, sys.stdin.isatty()
+    lines: Iterable[str] = (line for line in sys.stdin if line.strip())
+    if interactive:
+        from lstmdbg.repl.prompt import prompted_lines
+
+        show(out, cursor_line(shell.session.view()))
+        show(out, plain(_WELCOME, FAINT))
+        lines = prompted_lines(shell)
+    Journal(shell)
+    shell.quitting = False
+    for line in lines:
+        try:
+            with shell.stopping_on_ctrl_c(), progress_bar(shell.control):
+                result = shell.execute(line)
+        except LstmdbgError as error:
+            show_error(error)
+            status = max(status, 1 if isinstance(error, AssertionFailed) else 2)
+            continue
+        show_notices(result.notices)
+        show(out, result.view)
+        if shell.quitting:
+            break
+    return 0 if interactive else status

@@ -1,0 +1,87 @@
+"""The cursor: where it is, why it stopped there, and the equations around it."""
+
+from rich.console import Group
+from rich.text import Text
+
+from lstmdbg.debugger.breakpoints import Stop
+from lstmdbg.debugger.nan_watch import Birth
+from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
+from lstmdbg.debugger.view import View
+from lstmdbg.model.ops import describe_ops
+from lstmdbg.model.schedule import START
+from lstmdbg.model.tensors import TENSORS
+from lstmdbg.views.text import BAD, FAINT, NAME, WARN, grid, in_brief, line, number, plain
+
+
+def position_text(timeline: Timeline, position: Position) -> str:
+    if position == BEGINNING:
+        return "start"
+    if position.op == START:
+        return f"start of iteration {position.iteration}"
+    schedule = timeline.schedule(position.iteration)
+    place, per_frame = schedule.place(position.op), schedule.segment_at(position.op).per_frame
+    parts = [f"iteration {position.iteration}", place.phase]
+    if len(schedule.lanes) > 1 and (per_frame or place.op == "dW"):
+        one_way = len(schedule.lanes) == schedule.lanes[-1][0] + 1
+        parts.append(f"layer {place.layer}" + ("" if one_way else f" {place.direction}"))
+    return ", ".join([*parts, *[f"t={place.t}"] * per_frame, f"op {place.op}"])
+
+
+def equation(op: str, formula: str) -> Text:
+    return line((op, NAME), " = " if op in TENSORS else ": ", formula)
+
+
+def cursor_line(view: View) -> Text:
+    """The position, then the op that has just run and its result."""
+    where, op = position_text(view.timeline, view.position), view.place.op
+    if op == "start":
+        return line((where, "bold"), ("  nothing has run yet", FAINT))
+    formula = describe_ops(view.engine.network, view.place.lane, view.timeline.training(view.position.iteration))[
+        op
+    ].formula
+    shown = {"clip": "grad_norm", "update": "loss"}.get(op, op)
+    label = "" if shown == op else f"{shown} "
+    return line((where, "bold"), "\n  ", equation(op, formula), (f"  → {label}{in_brief(view.tensor(shown))}", FAINT))
+
+
+def stop_lines(stop: Stop) -> list[Text]:
+    """Why a move ended, unless it just got where it was going."""
+    lines = []
+    for breakpoint in stop.breakpoints:
+        if breakpoint.condition.text != "nan":
+            kind = "Temporary breakpoint" if breakpoint.temporary else "Breakpoint"
+            lines.append(line((f"{kind} {breakpoint.number}", WARN), f": {breakpoint.condition.text}"))
+    if stop.birth:
+        lines += birth_lines(stop.birth)
+    if stop.error:
+        lines.append(line(("The condition failed: ", BAD), stop.error))
+    lines += [plain(f"  {text} = {in_brief(value)}") for text, value in stop.operands.items()]
+    headline = {"end": "End of the run.", "interrupted": "Interrupted."}.get(stop.reason)
+    return [plain(headline, WARN), *lines] if headline else lines
+
+
+def birth_lines(birth: Birth) -> list[Text]:
+    element = f"{birth.tensor}{list(birth.element) if birth.element else ''}"
+    more = f" (and {birth.count - 1:,} more)" if birth.count > 1 else ""
+    what = "NaN" if birth.value != birth.value else "Infinity"
+    lines = [line((f"{what} born", BAD), f": {element} = {number(birth.value)}{more}")]
+    if birth.origin:
+        return [*lines, plain(f"  from {birth.origin}")]
+    operands = ", ".join(f"{text} = {in_brief(value)}" for text, value in birth.operands.items())
+    return [*lines, plain(f"  by {birth.formula}" + (f", with {operands}" if operands else ""))]
+
+
+def listing(view: View) -> Group:
+    """The equations of the cursor's phase."""
+    schedule, place = view.schedule, view.place
+    ops = describe_ops(view.engine.network, place.lane, view.timeline.training(view.position.iteration))
+    rows = []
+    for segment in schedule.segments:
+        if segment.phase == place.phase and (segment.lane == place.lane or segment.ops[0] in ("y_pred", "dy_pred")):
+            for op in segment.ops:
+                here, done = op == place.op, segment.index_of(op, place.step) <= view.position.op
+                value = in_brief(view.tensor(op)) if done and op in TENSORS else ""
+                text = equation(op, ops[op].formula)
+                text.stylize("reverse" if here else "" if done else FAINT)
+                rows.append([plain("->" if here else "", WARN), text, plain(value, FAINT)])
+    return Group(plain(position_text(view.timeline, view.position), "bold"), grid(rows), plain(ops[place.op].words))

@@ -1,0 +1,112 @@
+"""Tables about the session and about one array."""
+
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+
+from lstmdbg.debugger.breakpoints import Breakpoints
+from lstmdbg.debugger.session import Session
+from lstmdbg.debugger.timeline import Timeline
+from lstmdbg.debugger.view import View
+from lstmdbg.explain.diff import Difference
+from lstmdbg.limits import format_bytes
+from lstmdbg.model.arrays import Array, norm
+from lstmdbg.model.problem import Problem
+from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.views.position import position_text
+from lstmdbg.views.text import FAINT, NAME, WARN, counted, grid, in_brief, line, number, plain
+
+
+def statistics(array: Array) -> dict[str, Any]:
+    """Of the finite elements, with counts of the others."""
+    finite = array[np.isfinite(array)].astype(float)
+    nans = int(np.isnan(array).sum())
+    stats: dict[str, Any] = {"shape": array.shape, "dtype": str(array.dtype)}
+    if finite.size:
+        with np.errstate(all="ignore"):
+            stats |= {"min": finite.min(), "max": finite.max(), "mean": finite.mean(), "std": finite.std()}
+            stats |= {"norm": norm(finite), "zeros": int(np.count_nonzero(finite == 0))}
+    return stats | {"nan": nans, "inf": array.size - finite.size - nans}
+
+
+def notes(problem: Problem) -> RenderableType:
+    return Group(*(line((f"{kind + ':':10}", FAINT), text) for kind, text in problem.notes))
+
+
+def overview(session: Session) -> RenderableType:
+    network, engine, training = session.problem.network, session.engine, session.timeline.training_at(session.position)
+    rows = []
+    for depth, layer in enumerate(network.layers):
+        for cell in layer.cells:
+            extras = [f"projected to {cell.outputs}"] * (cell.projection is not None)
+            extras += ["peepholes"] * (cell.peepholes is not None) + ["no bias"] * (not cell.biases)
+            names = [cell.activations[gate].name for gate in "fiogc"]
+            extras.append(" ".join(f"{gate}:{name}" for gate, name in zip("fiogc", names, strict=True)))
+            sizes = f"{counted(cell.inputs, 'input')}, {counted(cell.hidden, 'unit')}"
+            rows.append([f"layer {depth}", ", ".join([cell.direction, sizes, *extras])])
+    rows.append(["head", f"{network.head}, {counted(network.outputs, 'output')}, readout {network.readout}"])
+    rows.append(["size", f"{counted(engine.layout.size, 'parameter')}, {engine.dtype}"])
+    epoch = f"{engine.batches(training):,} an epoch"
+    length = f"{counted(session.timeline.length, 'iteration')} of batch {training.batch}, {epoch}"
+    if engine.trains:
+        options = ("lr", "momentum", "weight_decay", "clip", "clip_value", "dropout", "shuffle", "stateful")
+        chosen = [
+            f"{name} {number(getattr(training, name))}" for name in options if name == "lr" or getattr(training, name)
+        ]
+        rows.append(["training", ", ".join([f"loss {training.loss}", training.optimizer, *chosen])])
+    rows.append(["run", length + ("" if engine.has_backward else ", forward only")])
+    rows.append(["history", format_bytes(session.history_bytes)])
+    return Group(notes(session.problem), grid([plain(label, NAME), text] for label, text in rows))
+
+
+def tensor_table(view: View) -> RenderableType:
+    rows = []
+    for name in names_in(view.engine, view.place.lane):
+        value = plain(in_brief(view.tensor(name))) if view.has(name) else plain("not computed yet", FAINT)
+        rows.append([plain(name, NAME), value, plain(TENSORS[name].help, FAINT)])
+    return grid(rows)
+
+
+def breakpoint_table(breakpoints: Breakpoints) -> RenderableType:
+    rows = []
+    for each in breakpoints:
+        marks = ["disabled"] * (not each.enabled) + ["temporary"] * each.temporary
+        marks += [f"ignores {each.ignore} more"] * bool(each.ignore) + [f"does: {'; '.join(each.commands)}"] * bool(
+            each.commands
+        )
+        rows.append([str(each.number), each.condition.text, str(each.hits), ", ".join(marks)])
+    return grid(rows, ["#", "condition", "hits", ""]) if rows else plain("No breakpoints.")
+
+
+def branch_table(session: Session) -> RenderableType:
+    rows: list[list[Any]] = []
+    for branch in session.branches:
+        timeline = branch.timeline
+        edits = [f"{edit.text}  ({position_text(timeline, edit.position)})" for edit in timeline.edits]
+        parent = "" if branch.parent is None else str(branch.parent.number)
+        mark = plain("*" if branch is session.branch else "", WARN)
+        rows.append(
+            [mark, str(branch.number), parent, position_text(timeline, branch.cursor), "\n".join(edits) or "none"]
+        )
+    return grid(rows, ["", "#", "from", "cursor", "edits"])
+
+
+def difference(result: Difference, timeline: Timeline, other: str) -> RenderableType:
+    if result.parting is None:
+        return plain(f"This branch has the same edits as {other}.")
+    parts: list[RenderableType] = [
+        plain(f"This branch parts from {other} at {position_text(timeline, result.parting)}.")
+    ]
+    parts += [line(("  only here:  ", FAINT), text) for text in result.ours]
+    parts += [line(("  only there: ", FAINT), text) for text in result.theirs]
+    moved = [
+        [each.name, number(each.largest), f"{each.relative:.2%}"] for each in result.distances if each.largest != 0
+    ]
+    parts.append(
+        grid(moved, ["at the cursor", "largest change", "relative"]) if moved else plain("No tensor differs yet.")
+    )
+    if result.loss is not None:
+        losses = f"{number(result.loss, 6)} here, {number(result.other_loss, 6)} there"
+        parts.append(plain(f"Loss in iteration {result.loss_iteration}: {losses}."))
+    return Group(*parts)

@@ -1,0 +1,98 @@
+"""Text and numbers for the screen. Whatever a user wrote goes through `plain`, and so stays text."""
+
+import io
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+BAD, WARN, GOOD, NAME, FAINT = "bold red", "yellow", "green", "bold cyan", "dim"
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Control characters, other than the line break, as their escapes."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(visible(str(text)), style)
+
+
+def line(*parts: str | Text | tuple[str, str]) -> Text:
+    """Pieces of one line: text, or (text, style)."""
+    return Text.assemble(*(p if isinstance(p, Text) else plain(p) if isinstance(p, str) else plain(*p) for p in parts))
+
+
+def grid(rows: Iterable[Iterable[str | Text]], header: Iterable[str] = ()) -> Table:
+    titles = list(header)
+    table = Table(box=None, show_header=bool(titles), header_style=FAINT, pad_edge=False)
+    cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    for title in titles or [""] * max(map(len, cells), default=0):
+        table.add_column(plain(title), overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    return table
+
+
+def number(value: Any, digits: int = 4) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_full(value: Any) -> str:
+    """As `print` shows it: a number with all its digits, an array shortened as NumPy does."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return np.array2string(value, max_line_width=76, precision=6, threshold=256)
+    if isinstance(value, Mapping):
+        return "\n".join(f"{key}: {in_brief(each)}" for key, each in value.items())
+    return _nested(value) if isinstance(value, list | tuple) else str(value)
+
+
+def in_brief(value: Any) -> str:
+    """On one line."""
+    if not isinstance(value, np.ndarray) or not value.ndim:
+        return _nested(value)
+    if value.size <= 6:
+        return _nested(value.tolist())
+    if value.dtype == bool:
+        return f"{value.shape}, {np.count_nonzero(value):,} of {value.size:,} true"
+    finite = value[np.isfinite(value)].astype(float)
+    parts = [str(value.shape)]
+    with np.errstate(all="ignore"):
+        if finite.size:
+            parts.append(f"min {number(finite.min())}  mean {number(finite.mean())}  max {number(finite.max())}")
+    if finite.size < value.size:
+        parts.append(f"{value.size - finite.size:,} not finite")
+    return "  ".join(parts)
+
+
+def _nested(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        inside = ", ".join(repr(each) if isinstance(each, str) else in_brief(each) for each in value)
+        return f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {in_brief(each)}" for key, each in value.items()) + "}"
+    return number(value[()] if isinstance(value, np.ndarray) else value, 6)
+
+
+def to_text(renderable: RenderableType, width: int = 100) -> str:
+    out = io.StringIO()
+    show(Console(file=out, width=width, color_system=None), renderable)
+    return "\n".join(row.rstrip() for row in out.getvalue().splitlines())
+
+
+def show(console: Console, renderable: RenderableType) -> None:
+    """Lines of text are left whole, so that a path or a command in them can be copied or searched for."""
+    for part in getattr(renderable, "renderables", ()):
+        show(console, part)
+    if not hasattr(renderable, "renderables"):
+        console.print(renderable, soft_wrap=isinstance(renderable, Text), markup=False, highlight=False, emoji=False)
