@@ -1,0 +1,29 @@
+"""The scenarios that ship with the package, found by name."""
+
+from pathlib import Path
+
+from lstmdbg.errors import LstmdbgError, did_you_mean
+
+SUFFIX = ".lstmdbg"
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def bundled() -> list[Path]:
+    """In order of name. A wheel has them inside the package, a checkout beside it."""
+    installed = _PACKAGE / "scenarios"
+    return sorted((installed if installed.is_dir() else _PACKAGE.parent / "scenarios").glob(f"*{SUFFIX}"))
+
+
+def find_scenario(name_or_path: str) -> Path:
+    """The file of that name if there is one, else the bundled scenario."""
+    path = Path(name_or_path)
+    try:
+        if path.is_file():
+            return path
+    except OSError as error:
+        raise LstmdbgError(f"{name_or_path}: {error.strerror}") from error
+    by_name = {each.stem: each for each in bundled()}
+    if found := by_name.get(name_or_path.removesuffix(SUFFIX)):
+        return found
+    hint = did_you_mean(path.stem, by_name) or "; `lstmdbg scenarios` lists the bundled ones"
+    raise LstmdbgError(f"no scenario file or bundled scenario called {name_or_path}{hint}")
