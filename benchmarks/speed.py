@@ -1,0 +1,100 @@
+"""lstmdbg beside its peers: one process, interleaved, on one thread and on all."""
+
+import os
+import statistics
+import time
+
+import click
+import numpy as np
+import torch
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from benchmarks import peers
+from benchmarks.workloads import WORKLOADS
+from lstmdbg import Debugger
+
+ITERATIONS_PER_ROUND = {"small": 500, "medium": 10, "large": 1, "long": 4}
+CONDITION = "f_gate.mean() < 0.1"
+NOT_LIFTED = "at(f_gate, t=t).mean() < 0.1"
+NINE_MORE = [
+    "i_gate.mean() < 0.01",
+    "o_gate.max() < 0.01",
+    "abs(c).max() > 1e6",
+    "h.std() > 10",
+    "saturated(f_gate) > 0.99",
+    "norm(dh) > 1e6",
+    "abs(dc[:, 0]).max() > 1e6",
+    "loss > 1e6",
+    "grad_norm > 1e6",
+]
+
+
+def debugger(workload, iterations, conditions):
+    """As shipped: the NaN watch and history are on. A breakpoint on the position ends each round."""
+    dbg = Debugger(**workload.settings(10**9))
+    for condition in [*conditions, f"iteration % {iterations} == 0 and iteration > 0"]:
+        dbg.run(f"break {condition}")
+
+    def run_round():
+        assert dbg.run("continue").breakpoints == [len(conditions) + 1]
+        return dbg.eval("history(loss)[-1]")
+
+    return run_round
+
+
+def contestants(workload, iterations):
+    dbg = Debugger(**workload.settings(1))
+    weights = {name: dbg.eval(name) for name in ("W", "W_out", "b_out")}
+    weights["b"] = dbg.eval("np.concatenate([b_f, b_i, b_g, b_o])")
+
+    def repeated(iteration):
+        return lambda: [iteration() for _ in range(iterations)][-1]
+
+    return {
+        "lstmdbg": debugger(workload, iterations, [CONDITION]),
+        "textbook NumPy": repeated(peers.textbook_numpy(workload, weights)),
+        "unrolled PyTorch": repeated(peers.unrolled_pytorch(workload, weights)),
+        "unrolled PyTorch, anomaly detection": repeated(peers.unrolled_pytorch(workload, weights, find_nan=True)),
+        "torch.nn.LSTM (no gates)": repeated(peers.fused_pytorch(workload, weights)),
+        "matrix products alone": repeated(peers.bare_products(workload, weights)),
+        "lstmdbg, ten conditions": debugger(workload, iterations, [CONDITION, *NINE_MORE]),
+        "lstmdbg, a condition not lifted": debugger(workload, iterations, [NOT_LIFTED]),
+    }
+
+
+def measure(name, rounds):
+    """Median milliseconds per iteration, after a first round that warms up and shows that all train alike."""
+    iterations = ITERATIONS_PER_ROUND[name]
+    runners = contestants(WORKLOADS[name], iterations)
+    losses = [loss for run_round in runners.values() if (loss := run_round()) is not None]
+    np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
+    seconds = {label: [] for label in runners}
+    for _ in range(rounds):
+        for label, run_round in runners.items():
+            time.sleep(0.15)  # lets the other library's idle threads stop spinning
+            start = time.perf_counter()
+            run_round()
+            seconds[label].append(time.perf_counter() - start)
+    return {label: statistics.median(times) / iterations * 1e3 for label, times in seconds.items()}
+
+
+@click.command()
+@click.option("--rounds", default=7)
+@click.option("--threads", multiple=True, type=int, default=(1, os.cpu_count()))
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+def main(rounds, threads, names):
+    names = names or list(WORKLOADS)
+    kernels = [each["architecture"] for each in threadpool_info() if "architecture" in each]
+    print(f"NumPy {np.__version__} ({', '.join(kernels)}), PyTorch {torch.__version__}")
+    for count in threads:
+        torch.set_num_threads(count)
+        with threadpool_limits(count):
+            results = [measure(name, rounds) for name in names]
+        print(f"\n| ms per iteration (× lstmdbg's), {count} thread{'s' * (count > 1)} | {' | '.join(names)} |")
+        print("|---" * (len(names) + 1) + "|")
+        for label in results[0]:
+            print(f"| {label} |", *(f"{each[label]:.3g} ({each[label] / each['lstmdbg']:.2f}×) |" for each in results))
+
+
+if __name__ == "__main__":
+    main()
