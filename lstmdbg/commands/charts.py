@@ -1,0 +1,174 @@
+"""Charts as results."""
+
+import ast
+import re
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmdbg.commands.registry import command
+from lstmdbg.commands.result import Result
+from lstmdbg.commands.shell import Shell
+from lstmdbg.debugger.expressions.expression import Expression, travel_keywords
+from lstmdbg.debugger.expressions.functions import as_array
+from lstmdbg.debugger.records import standard_column
+from lstmdbg.debugger.view import NotComputed, View, whole_number
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.tensors import TENSORS
+from lstmdbg.views.charts.bars import histogram
+from lstmdbg.views.charts.heat import heat_map
+from lstmdbg.views.charts.lines import COLOURS, Series, line_plot
+from lstmdbg.views.charts.recorded import overlaid
+from lstmdbg.views.charts.rows import Inline
+from lstmdbg.views.charts.scales import Kind, kind_of, scale_for
+
+_PLOT_ROWS, _HISTOGRAM_ROWS = 14, 11
+_SAMPLE = re.compile(r"[\s,]+sample\s*=\s*(\d{1,9})$")
+
+
+class Subject(NamedTuple):
+    """What an expression gives to draw."""
+
+    values: Array
+    kind: Kind
+    times: range | None = None  # if the values are (batch, time, units) of a frame tensor
+    edited: Array | None = None
+
+
+def _subject(view: View, expression: Expression) -> Subject:
+    """A frame tensor's bare name stands for its whole sequence."""
+    match expression.node:
+        case ast.Name(name) if _is_per_frame(name):
+            frame = view
+        case ast.Call(ast.Name("seq"), [ast.Name(name)]) as call if _is_per_frame(name):
+            frame = view.at(**travel_keywords(call, "seq")(view))
+        case _:
+            values = as_array(expression(view)).astype(float)
+            if not values.size:
+                raise LstmdbgError(f"{expression.text} is empty; there is nothing to draw")
+            return Subject(values, _kind(expression.node))
+    values, times, edited = np.atleast_3d(frame.sequence(name)), frame.computed_times(name), frame.edited(name)
+    return Subject(values, kind_of(name), times, None if edited is None else edited[:, times.start : times.stop])
+
+
+def _kind(node: ast.expr) -> Kind:
+    """A part of a tensor keeps the tensor's scale."""
+    match node:
+        case ast.Subscript(whole) | ast.Attribute(whole, "T") | ast.Call(ast.Name("at" | "seq"), [whole]):
+            return _kind(whole)
+    return kind_of(node.id) if isinstance(node, ast.Name) else "signed"
+
+
+def _is_per_frame(name: str) -> bool:
+    return name in TENSORS and TENSORS[name].kind == "frame"
+
+
+def _arguments(text: str, example: str) -> tuple[Expression, int]:
+    if not text:
+        raise LstmdbgError(f"expected something to draw, as in: {example}")
+    match = _SAMPLE.search(text)
+    return Expression(text[: match.start()] if match else text), int(match[1]) if match else 0
+
+
+def _one_sample(values: Array, sample: int, text: str) -> Array:
+    if values.ndim > 3:
+        raise LstmdbgError(f"{text} has shape {values.shape}; pick a part of it with at most three axes")
+    return values[whole_number("sample", sample, len(values))].astype(float)
+
+
+@command("Look", "heatmap", "EXPR [sample=N]", "expression")
+def heatmap(shell: Shell, text: str) -> Result:
+    """Draw an array in colour; a frame tensor as units × time.
+
+    Gates are on a fixed scale from 0 to 1, gradients on a logarithmic one, and the rest on one that diverges from 0.
+    N marks a NaN, ∞ an infinity and * an edit.
+    """
+    expression, sample = _arguments(text, "heatmap f_gate")
+    values, kind, times, edited = _subject(shell.view(), expression)
+    title, axes = expression.text, ("row", "column")
+    if values.ndim > 2:
+        title += f", sample {sample}" * (len(values) > 1)
+        values, axes = _one_sample(values, sample, expression.text).T, ("unit", "t" if times else "step")
+    values, edited = np.atleast_2d(values), None if edited is None else edited[sample].T.copy()
+    draw = partial(heat_map, title, values, kind, axes, times.start if times else 0, edited)
+    return Result(Inline(draw), {"shape": values.shape, "scale": scale_for(kind, values).kind})
+
+
+@command("Look", "hist", "EXPR", "expression")
+def hist(shell: Shell, text: str) -> Result:
+    """Draw how an array's values are spread; a frame tensor's over all steps so far."""
+    if not text:
+        raise LstmdbgError("expected something to draw, as in: hist f_gate")
+    subject = _subject(shell.view(), Expression(text))
+    values = subject.values.copy()
+    chart = Inline(lambda width, _: histogram(text, values, subject.kind, width, _HISTOGRAM_ROWS))
+    return Result(chart, {"count": values.size})
+
+
+@command("Look", "plot", "[EXPR, ...] [sample=N]", "expression")
+def plot(shell: Shell, text: str) -> Result:
+    """Draw curves; alone, the loss of every branch.
+
+    A number, such as `grad_norm` or `f_gate.mean()`, is drawn over the iterations; where it is not recorded, that
+    replays them. A part of a frame tensor, such as `c[0, 3]`, is drawn over time, and so is any number about frames
+    during the first iteration. An array is drawn as it is, as in `plot y_pred, y_true` or `plot seq(norm(dc))`.
+    """
+    whole, sample = _arguments(text or "loss", "plot loss")
+    parts = [Expression(each) for each in whole.node.elts] if isinstance(whole.node, ast.Tuple) else [whole]
+    drawn = [_curves(shell, each, sample) for each in parts]
+    series, axes = [each for curves, _ in drawn for each in curves], list(dict.fromkeys(axis for _, axis in drawn))
+    if len(axes) > 1:
+        raise LstmdbgError(f"these curves do not share an axis: they run over {' and '.join(axes)}")
+    if not any(len(each.y) for each in series):
+        raise LstmdbgError(f"there is nothing to plot yet for {whole.text}; run an iteration first")
+    chart = Inline(lambda width, ink: line_plot(series, axes[0], width, _PLOT_ROWS, ink))
+    return Result(chart, {"axis": axes[0], "labels": [each.label for each in series], "values": series[0].y})
+
+
+def _curves(shell: Shell, expression: Expression, sample: int) -> tuple[list[Series], str]:
+    """The curves, and what they run over."""
+    view, text = shell.view(), expression.text
+    try:
+        values, _, times, _ = _subject(view, expression)
+    except NotComputed:
+        if isinstance(expression.node, ast.Name) and text not in ("loss", "grad_norm"):
+            raise
+        values, times = np.zeros(()), None
+    if not values.ndim:
+        return _number_curves(shell, view, expression)
+    x, axis = (np.array(times), "t") if times else (None, "iteration" if "history(" in text else "index")
+    if values.ndim > 2:
+        values, axis = _one_sample(values, sample, text), "t"
+    elif values.ndim == 2 and len(values) == 1:
+        values = values.T
+    if "seq(" in text and not times and (steps := _computed(view, expression)) and len(steps) == len(values):
+        x, axis = np.array(steps), "t"
+    columns = values.reshape(len(values), -1).T
+    if len(columns) == 1:
+        return [Series(text, columns[0], x)], axis
+    labels = [f"{text}: {number} of {len(columns)}" if number == 0 else str(number) for number in range(len(COLOURS))]
+    return [Series(label, column, x) for label, column in zip(labels, columns, strict=False)], axis
+
+
+def _number_curves(shell: Shell, view: View, expression: Expression) -> tuple[list[Series], str]:
+    text = expression.text
+    picks_an_element = any(
+        isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name) and _is_per_frame(node.value.id)
+        for node in ast.walk(expression.node)
+    )
+    if any(map(_is_per_frame, expression.names)) and (picks_an_element or view.position.iteration == 0):
+        values = as_array(shell.eval(f"seq({text})")).astype(float)
+        return [Series(text, values, np.array(_computed(view, expression)))], "t"
+    column = standard_column(ast.unparse(expression.node), view.place.lane)
+    history = Series(text, view.history(expression))
+    if column is None or len(shell.session.branches) == 1:
+        return [history], "iteration"
+    return overlaid(shell.session, column, text), "iteration"
+
+
+def _computed(view: View, expression: Expression) -> range:
+    return min(
+        (view.computed_times(name) for name in expression.names if _is_per_frame(name)), key=len, default=range(0)
+    )

@@ -1,0 +1,50 @@
+"""Bars and histograms."""
+
+import numpy as np
+
+from lstmdbg.model.arrays import Array
+from lstmdbg.views.charts.rows import Row, Span, one_line, short, spread
+from lstmdbg.views.charts.scales import ALARM, Kind, scale_for
+from lstmdbg.views.text import FAINT, NAME, counted
+
+_ACROSS, _UP = " ▏▎▍▌▋▊▉", " ▁▂▃▄▅▆▇█"
+_MOST_BINS = 40
+
+
+def bar(share: float, width: int, style: str) -> Row:
+    """A level from 0 to 1 on a track."""
+    whole, part = divmod(round(min(max(share, 0), 1) * width * 8) if share == share else 0, 8)
+    filled = "█" * whole + _ACROSS[part].strip()
+    return [Span(filled, style), Span("·" * (width - len(filled)), FAINT)]
+
+
+def histogram(title: str, values: Array, kind: Kind, width: int, height: int) -> list[Row]:
+    """Gates are binned from 0 to 1 and gradients by the logarithm of their size. No bin with a value looks empty."""
+    finite = values[np.isfinite(values)].astype(float)
+    nans = int(np.isnan(values).sum())
+    heading = [Span(one_line(title), NAME), Span(f"  {counted(values.size, 'value')}", FAINT)]
+    for count, what in ((nans, "NaN"), (values.size - finite.size - nans, "infinite")):
+        heading += [Span("  "), Span(f"{count:,} {what}", ALARM)] * bool(count)
+    if not finite.size:
+        return [heading]
+    scale = scale_for(kind, finite)
+    low, high = (finite.min(), finite.max()) if scale.kind == "signed" and finite.min() < finite.max() else (0, 0)
+    scale = type(scale)(scale.kind, low, high) if low < high else scale
+    margin = len(f"{finite.size:,}") + 2
+    thickness = max(1, -(-(width - margin) // _MOST_BINS))
+    bins = max(1, (width - margin) // thickness)
+    counts = np.bincount(np.minimum(scale.shares(finite) * bins, bins - 1).astype(int), minlength=bins)
+    tall = max(1, height - 3)
+    eighths = np.ceil(counts / counts.max() * tall * 8).astype(int)
+    rows = [heading]
+    for level in reversed(range(tall)):
+        label = f"{counts.max():,} ┤" if level == tall - 1 else "│"
+        glyphs = "".join(_UP[part] * thickness for part in np.clip(eighths - level * 8, 0, 8).tolist())
+        rows.append([Span(label.rjust(margin), FAINT), Span(glyphs, "cyan")])
+    ends = [f"1e{end:.0f}" if scale.kind == "log" else short(end) for end in (scale.low, scale.high)]
+    middle = "size, log scale" if scale.kind == "log" else short(scale.low / 2 + scale.high / 2)
+    ends[0] = "≤" * (scale.kind == "log") + ends[0]
+    across = bins * thickness
+    left = ends[0].ljust((across - len(middle)) // 2) + middle if across > 36 else ends[0]
+    rows.append([Span("└".rjust(margin) + "─" * across, FAINT)])
+    return [*rows, [Span(" " * margin), *spread([Span(left, FAINT)], [Span(ends[1], FAINT)], across)]]

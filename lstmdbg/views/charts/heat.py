@@ -1,0 +1,71 @@
+"""Heat maps."""
+
+import numpy as np
+
+from lstmdbg.model.arrays import Array
+from lstmdbg.views.charts.rows import Ink, Row, Span, merged, one_line, spread
+from lstmdbg.views.charts.scales import ALARM, EDITED, INFINITE, NAN, Kind, Scale, palette, scale_for
+from lstmdbg.views.text import FAINT, NAME
+
+_INLINE_ROWS, _WIDEST_INLINE_CELL = 32, 3
+
+
+def cell_rows(levels: Array, edited: Array | None, kind: Kind, ink: Ink, width: int) -> list[list[tuple[str, str]]]:
+    """(text, style) for each cell, `width` characters wide."""
+    cells = [(glyph * width, style) for glyph, style in palette(kind, ink)]
+    rows = [[cells[level] for level in row] for row in levels.tolist()]
+    for y, x in np.argwhere(edited).tolist() if edited is not None else ():
+        text, style = rows[y][x]
+        keeps_alarm = levels[y, x] in (NAN, INFINITE)
+        rows[y][x] = ((text[1:] + EDITED if width > 1 else text) if keeps_alarm else EDITED * width), f"bold {style}"
+    return rows
+
+
+def marks_legend(levels: Array, edited: Array | None) -> Row:
+    """Explains those marks that are on the map."""
+    row: Row = []
+    for level, glyph, meaning in ((NAN, "N", " NaN "), (INFINITE, "∞", " infinite ")):
+        row += [Span(glyph, ALARM), Span(meaning, FAINT)] * bool((levels == level).any())
+    return row + [Span(EDITED, "bold"), Span(" edited ", FAINT)] * bool(edited is not None and edited.any())
+
+
+def ruler(columns: range, width: int) -> str:
+    """Column numbers at round intervals, for cells `width` characters wide."""
+    room = len(str(columns[-1])) + 1
+    every = next(step for step in (1, 2, 5, 10, 20) if step * width >= room)
+    return "".join(str(column).ljust(every * width) for column in columns[::every]).rstrip()
+
+
+def pooled(values: Array, down: int, across: int, scale: Scale | None = None) -> Array:
+    """One value for each block: its most extreme, so that no NaN or spike is lost; for gates, the mean."""
+    starts = np.arange(0, values.shape[0], down), np.arange(0, values.shape[1], across)
+
+    def reduced(function: np.ufunc) -> Array:
+        return function.reduceat(function.reduceat(values, starts[0], 0), starts[1], 1)
+
+    if scale and scale.kind == "gate":
+        return reduced(np.add) / np.outer(*map(lambda at, size: np.diff(at, append=size), starts, values.shape))
+    highest, lowest = reduced(np.maximum), reduced(np.minimum)
+    return np.where(np.abs(lowest, dtype=float) > highest, lowest, highest) if values.dtype != bool else highest
+
+
+def heat_map(
+    title: str, values: Array, kind: Kind, axes: tuple[str, str], first: int, edited: Array | None, width: int, ink: Ink
+) -> list[Row]:
+    """The whole of a matrix whose columns count from `first`, pooled where it is too large."""
+    margin = max(len(str(len(values) - 1)), len(axes[1])) + 1
+    room = max(1, width - margin)
+    down, across = -(-len(values) // _INLINE_ROWS), -(-values.shape[1] // room)
+    scale = scale_for(kind, values)
+    with np.errstate(all="ignore"):
+        levels = scale.levels(pooled(values, down, across, scale))
+    edited = None if edited is None else pooled(edited, down, across)
+    cell = min(_WIDEST_INLINE_CELL, room // levels.shape[1])
+    rows = [spread([Span(one_line(title), NAME), Span(f"  {axes[0]} × {axes[1]}", FAINT)], [], width)]
+    for number, cells in enumerate(cell_rows(levels, edited, scale.kind, ink, cell)):
+        rows.append([Span(f"{number * down:>{margin - 1}} ", FAINT), *merged(cells)])
+    columns = range(first, first + values.shape[1], across)
+    rows.append([Span(f"{axes[1]:>{margin - 1}} {ruler(columns, cell)}"[:width], FAINT)])
+    what = "mean" if scale.kind == "gate" else "most extreme"
+    note = [Span(f"each cell is the {what} of {down} × {across}", FAINT)] * (down * across > 1)
+    return [*rows, [Span(" " * margin), *scale.legend(ink), Span("  "), *marks_legend(levels, edited), *note]]

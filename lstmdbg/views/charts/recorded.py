@@ -1,0 +1,30 @@
+"""The curves that every iteration records, for plots that need no replay."""
+
+import numpy as np
+
+from lstmdbg.debugger.branches import Branch
+from lstmdbg.debugger.records import STANDARD
+from lstmdbg.debugger.session import Session
+from lstmdbg.views.charts.lines import Series
+
+
+def finished(branch: Branch) -> int:
+    """How many iterations a branch has run to their end."""
+    iteration = branch.frontier.iteration
+    return iteration + (branch.frontier >= branch.timeline.last_of(iteration))
+
+
+def recorded(session: Session, branch: Branch, column: int, label: str, count: int = 0) -> Series:
+    """As far as the branch has run, or `count` iterations if that is more."""
+    values, known = session.player.records.column(STANDARD, column, branch.timeline, max(count, finished(branch)))
+    return Series(label, values[known], np.flatnonzero(known))
+
+
+def overlaid(session: Session, column: int, label: str, count: int = 0) -> list[Series]:
+    """One curve for each branch, the current one first."""
+    others = [branch for branch in session.branches if branch is not session.branch]
+    own = f"{label}, branch {session.branch.number}" if others else label
+    return [
+        recorded(session, session.branch, column, own, count),
+        *(recorded(session, branch, column, f"branch {branch.number}") for branch in others),
+    ]
