@@ -1,0 +1,138 @@
+"""How the gradient travels back through time, and where it dies."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmdbg.debugger.view import View
+from lstmdbg.explain.trial import Trial, entering_only_at
+from lstmdbg.model.arrays import Array, norm
+from lstmdbg.model.dataset import Upstream
+from lstmdbg.model.tape import CellTape
+
+DEAD = 1e-3  # of the size with which a signal entered
+_SHUT = 0.1  # a step that passes on less than this cuts the signal, rather than thins it
+
+
+class Death(NamedTuple):
+    t: int  # the first step that the signal does not reach
+    gate: str  # "f_gate", "o_gate", "c_act" or "edit"
+    cut_at: int | None  # the one step that cut it, if it did not fade
+    passed: float  # what the gate let through there or, if it faded, in a typical step
+
+
+@dataclass(frozen=True)
+class CellFlow:
+    """Arrays over time are indexed by t, and are norms over the batch and the units."""
+
+    layer: int
+    direction: str
+    dh: Array
+    dc: Array
+    cell_share: Array  # of what a step hands back, the part in dc_prev
+    forget: Array  # the mean forget gate
+    half_life: Array  # for each unit, in steps
+    entry: int | None  # the t at which the signal enters; None if no gradient gets to this cell
+    signal: Array  # what is left of the gradient that entered there; samples are aligned on their last step
+    reach: int  # steps back from the entry
+    death: Death | None
+
+
+def flow(view: View) -> list[CellFlow]:
+    """For each cell, over the whole of the view's iteration."""
+    trial, control = Trial.of(view), view.player.control
+    if not view.engine.has_backward:
+        random = np.random.default_rng(0)
+        seeds = [random.standard_normal((trial.dataset.samples, cell.outputs)) for cell in trial.network.cells]
+        trial = trial.seeded(Upstream(np.zeros(trial.output_shape), [seed / norm(seed) for seed in seeds]))
+    flows: list[CellFlow] = []
+    with np.errstate(all="ignore"):
+        whole = [(_over_time(tape), _paths(tape)) for tape in trial.backward().tape.cells]
+        for lane, (measured, paths) in enumerate(whole):
+            control.report("following the gradient", lane, len(whole))
+            entries = np.array([path[0] if len(path) else 0 for path in paths])
+            tape = trial.backward([entering_only_at(trial.schedule, lane, entries)]).tape.cells[lane]
+            times = tape.in_time(np.arange(tape.steps))[max(paths, key=len)]
+            sizes = _AlongPaths(tape, paths)
+            signal = np.full(tape.steps, np.nan)
+            signal[times] = sizes.signal
+            reach = int(np.flatnonzero(~(sizes.signal < DEAD)).max(initial=0))
+            death = sizes.death(times, reach) if reach + 1 < len(times) else None
+            entry = int(times[0]) if len(times) else None
+            flows.append(CellFlow(*trial.schedule.lanes[lane], *measured, entry, signal, reach, death))
+    return flows
+
+
+def _sizes(array: Array, axis: int | tuple[int, ...]) -> Array:
+    """Norms that neither overflow nor underflow."""
+    array = np.abs(array, dtype=float)
+    largest = array.max(axis, keepdims=True, initial=0)
+    scale = np.where((largest > 0) & (largest < np.inf), largest, 1)
+    return (scale * np.sqrt(np.square(array / scale).sum(axis, keepdims=True))).squeeze(axis)
+
+
+def _over_time(tape: CellTape) -> tuple[Array, Array, Array, Array, Array]:
+    real = tape.mask[:, None]
+    dh, dc, by_h, by_c = (
+        tape.in_time(_sizes(np.where(real, each, 0), (1, 2))) for each in (tape.dh, tape.dc, tape.dh_prev, tape.dc_prev)
+    )
+    forget = np.where(real, np.abs(tape.f_gate, dtype=float), 0)
+    by_unit = forget.sum(axis=(0, 2)) / real.sum()
+    half_life = np.where(by_unit >= 1, np.inf, np.log(0.5) / np.log(by_unit))
+    return (
+        dh,
+        dc,
+        by_c / (by_c + by_h),
+        tape.in_time(forget.mean(axis=1).sum(axis=1) / tape.mask.sum(axis=1)),
+        half_life,
+    )
+
+
+def _paths(tape: CellTape) -> list[Array]:
+    """For each sample, its real steps from the last one that has a gradient back to the first."""
+    reached = ((tape.dh != 0).any(axis=1) | (tape.dc != 0).any(axis=1)) & tape.mask
+    on_path = np.logical_or.accumulate(reached[::-1])[::-1] & tape.mask
+    return [np.flatnonzero(steps)[::-1] for steps in on_path.T]
+
+
+class _AlongPaths:
+    """Sizes by the number of steps back from each sample's entry."""
+
+    def __init__(self, tape: CellTape, paths: list[Array]) -> None:
+        self.tape, self.paths = tape, paths
+        both = np.hypot(self._by_sample(tape.dh), self._by_sample(tape.dc))
+        still_there = np.arange(len(both))[:, None] < [len(path) for path in paths]
+        self.signal = _sizes(both, 1) / _sizes(np.where(still_there, both[:1], 0), 1)
+
+    def death(self, times: Array, reach: int) -> Death:
+        tape, t = self.tape, int(times[reach + 1])
+        drops = np.nan_to_num(self.signal[1 : reach + 2] / self.signal[: reach + 1], nan=1)
+        worst = int(drops.argmin())
+        forget = self._through(tape.dc, tape.f_gate)[: reach + 1]
+        if drops[worst] >= _SHUT:
+            return Death(t, "f_gate", None, float(np.exp(np.nanmean(np.log(forget)))) if np.any(forget >= 0) else 0.0)
+        dh, dc = self._size(tape.dh)[worst], self._size(tape.dc)[worst]
+        slope = np.empty_like(tape.c)
+        tape.cell.activations["c"].slope(tape.c, tape.c_act, slope)
+        passed = {"f_gate": forget[worst]}
+        if not dc > dh * min(_SHUT, forget[worst]):  # it never got from h into the cell
+            passed = {"o_gate": self._through(tape.dh_cell, tape.o_gate)[worst]}
+            passed["c_act"] = self._through(tape.dh_cell, slope)[worst]
+        gate = min(passed, key=lambda name: passed[name])
+        if tape.edited and not np.prod(list(passed.values())) < _SHUT:
+            return Death(t, "edit", int(times[worst]), float(drops[worst]))
+        return Death(t, gate, int(times[worst]), float(passed[gate]))
+
+    def _through(self, gradient: Array, gate: Array) -> Array:
+        """A gate's level, weighted by where the gradient is."""
+        return self._size(gradient * gate.astype(float)) / self._size(gradient)
+
+    def _size(self, array: Array) -> Array:
+        return _sizes(self._by_sample(array), 1)
+
+    def _by_sample(self, array: Array) -> Array:
+        sizes, aligned = _sizes(array, 1), np.zeros((max(map(len, self.paths)), len(self.paths)))
+        for sample, path in enumerate(self.paths):
+            aligned[: len(path), sample] = sizes[path, sample]
+        return aligned

@@ -1,0 +1,105 @@
+"""The gradient's way back through time."""
+
+import math
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from lstmdbg.explain.flow import DEAD, CellFlow
+from lstmdbg.model.arrays import Array
+from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, counted, grid, line, number, plain
+
+_ROWS, _BAR, _DECADES = 24, 10, 12
+_CUTS = {
+    "f_gate": "the forget gate",
+    "o_gate": "the output gate",
+    "c_act": "the saturated activation of c",
+    "edit": "an edit",
+}
+
+
+def flow_report(cells: list[CellFlow], shown: CellFlow, iteration: int, seeded: bool) -> Group:
+    title = f"Gradient flow in iteration {iteration}" + f", layer {shown.layer} {shown.direction}" * (len(cells) > 1)
+    parts: list[RenderableType] = [plain(title, "bold")]
+    if seeded:
+        parts.append(plain("There are no targets: a random gradient of norm 1 is put on the last h.", FAINT))
+    if shown.entry is not None:
+        parts += _table(shown)
+    parts += [*_verdict(shown), _memory(shown.half_life)]
+    if len(cells) > 1:
+        rows = [[f"layer={each.layer} direction={each.direction}", *_summary(each)] for each in cells]
+        parts += [plain(""), grid(rows, ["flow ...", "signal reaches", "cut by", "median half-life"])]
+    return Group(*parts)
+
+
+def _table(cell: CellFlow) -> list[RenderableType]:
+    steps = len(cell.dh)
+    marked = [cell.entry, *([cell.death.t, cell.death.cut_at] if cell.death else [])]
+    spread = np.linspace(0, steps - 1, min(steps, _ROWS)).round().astype(int).tolist()
+    times = sorted({*spread, *(t for t in marked if t is not None)}, reverse=cell.direction == "forward")
+    sizes = np.concatenate([cell.dh, cell.dc])
+    decades = np.log10(sizes[(sizes > 0) & (sizes < np.inf)])
+    high = math.ceil(decades.max()) if decades.size else 0
+    low = min(high - 1, max(math.floor(decades.min(initial=high)), high - _DECADES))
+    rows: list[list[str | Text]] = []
+    for t in times:
+        dead = cell.death is not None and t == cell.death.t
+        left = line("-" if np.isnan(cell.signal[t]) else number(cell.signal[t], 2), (" dead" * dead, BAD))
+        share = cell.cell_share[t]
+        split = "-" if np.isnan(share) else f"{share:4.0%} {1 - share:4.0%}"
+        forget = "-" if np.isnan(cell.forget[t]) else f"{cell.forget[t]:.2f}"
+        rows.append([str(t), _bar(cell.dh[t], low, high), _bar(cell.dc[t], low, high), split, forget, left])
+    legend = f"Bars: log scale, 1e{low} to 1e{high}." + f" {len(times)} of {steps:,} steps." * (len(times) < steps)
+    return [
+        grid(rows, ["t", "|dh|", "|dc|", "via c / h", "f_gate", "signal"]),
+        plain(legend, FAINT),
+        plain(f"signal: what is left of the gradient that enters at t={cell.entry}, followed alone.", FAINT),
+    ]
+
+
+def _bar(size: float, low: int, high: int) -> Text:
+    if not math.isfinite(size):
+        return plain(size, BAD)
+    eighths = round(8 * _BAR * max(0, math.log10(size) - low) / (high - low)) if size else 0
+    bar = "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
+    return line(f"{size:7.1e} " if size else "0", (bar, "cyan"))
+
+
+def _verdict(cell: CellFlow) -> list[Text]:
+    if cell.entry is None:
+        return [plain("No gradient gets to this cell: dh and dc are 0 at every step.", BAD)]
+    if not np.isfinite([cell.dh, cell.dc]).all():
+        return [plain("The gradient is not finite. `continue` stops where that starts; then ask `why`.", BAD)]
+    if (death := cell.death) is not None:
+        headline = f"The signal dies at t={death.t}: after {counted(cell.reach + 1, 'step')} under {DEAD:.1%} is left."
+        how = f"It fades: the forget gate keeps {death.passed:.0%} of it at each step."
+        if death.cut_at is not None:
+            how = f"It is cut at t={death.cut_at}, where {_CUTS[death.gate]} passes {number(death.passed, 2)} of it."
+        return [plain(headline, WARN), plain(how)]
+    if not cell.reach:
+        return [plain(f"The gradient enters at this cell's first step, t={cell.entry}: none goes back in time.", WARN)]
+    last = cell.signal[~np.isnan(cell.signal)][0 if cell.direction == "forward" else -1]
+    back = f"all {counted(cell.reach, 'step')} back"
+    if last > 1 / DEAD:
+        return [plain(f"The signal explodes: {back} it is {number(last, 2)} times its size.", BAD)]
+    return [plain(f"The signal goes {back}, and arrives at {number(last, 2)} of its size.", GOOD)]
+
+
+def _memory(half_life: Array) -> Text:
+    if np.isnan(half_life).any():
+        return plain("Memory half-life: unknown, as the forget gate is NaN or every step is padding.")
+    order = np.argsort(-half_life, kind="stable")
+    picked = order if len(order) <= 5 else [*order[:3], order[-1]]
+    units = [f"{unit}: {number(half_life[unit], 3)}" for unit in picked]
+    if len(picked) < len(order):
+        units.insert(-1, "...")
+    return line(
+        f"Memory half-life: median {number(np.median(half_life), 3)} steps.\n",
+        (f"  By unit, longest first: {', '.join(units)}\n  `print result.half_life` gives every unit's.", FAINT),
+    )
+
+
+def _summary(cell: CellFlow) -> list[str]:
+    reach = "no gradient" if cell.entry is None else "all " * (cell.death is None) + counted(cell.reach, "step")
+    return [reach, cell.death.gate if cell.death else "", number(np.median(cell.half_life), 3)]
