@@ -38,7 +38,8 @@ def run(names: tuple[str, ...], all_bundled: bool, as_json: bool, junit: Path | 
 
     Exit status: 0 fine; 1 an assertion failed; 2 a scenario could not run.
     """
-    from lstmdbg.commands.library import SUFFIX, bundled
+    from lstmdbg.commands.library import bundled
+    from lstmdbg.commands.scenario_file import SUFFIX
     from lstmdbg.scenario import reports
     from lstmdbg.scenario.runner import expand
     from lstmdbg.views.consoles import console

@@ -1,10 +1,11 @@
 """The scenarios that ship with the package, found by name."""
 
+import os
 from pathlib import Path
 
+from lstmdbg.commands.scenario_file import SUFFIX
 from lstmdbg.errors import LstmdbgError, did_you_mean
 
-SUFFIX = ".lstmdbg"
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 
@@ -17,13 +18,13 @@ def bundled() -> list[Path]:
 def find_scenario(name_or_path: str) -> Path:
     """The file of that name if there is one, else the bundled scenario."""
     path = Path(name_or_path)
-    try:
-        if path.is_file():
-            return path
-    except OSError as error:
-        raise LstmdbgError(f"{name_or_path}: {error.strerror}") from error
+    if os.path.isfile(path):
+        return path
     by_name = {each.stem: each for each in bundled()}
     if found := by_name.get(name_or_path.removesuffix(SUFFIX)):
         return found
+    if os.path.isdir(name_or_path):
+        holds = "name a scenario in it" if next(path.glob(f"*{SUFFIX}"), None) else f"it holds no {SUFFIX} file"
+        raise LstmdbgError(f"{path} is a folder; {holds}")
     hint = did_you_mean(path.stem, by_name) or "; `lstmdbg scenarios` lists the bundled ones"
     raise LstmdbgError(f"no scenario file or bundled scenario called {name_or_path}{hint}")

@@ -20,7 +20,8 @@ UNCHECKED = "it ran, but asserts nothing"
 
 
 def verdict(outcome: Outcome, name: str) -> Text:
-    detail = UNCHECKED if outcome.status == "unchecked" else counted(outcome.assertions, "assertion")
+    stopped = f"line {outcome.line}" if outcome.line else "not read"
+    detail = {"passed": counted(outcome.assertions, "assertion"), "unchecked": UNCHECKED}.get(outcome.status, stopped)
     return line(
         (f"{outcome.status:<10}", _STYLES[outcome.status]), name, (f"  {detail}, {outcome.seconds:.1f} s", FAINT)
     )
@@ -58,7 +59,7 @@ def as_junit(outcomes: Sequence[Outcome]) -> bytes:
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
 
 
-def _element(parent: ElementTree.Element, tag: str, text: str = "", **attributes: object) -> ElementTree.Element:
+def _element(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
     element = ElementTree.SubElement(parent, tag, {name: _legal(str(value)) for name, value in attributes.items()})
     element.text = _legal(text)
     return element

@@ -12,9 +12,9 @@ from typing import Literal
 from rich.console import RenderableType
 
 from lstmdbg.commands.asserting import AssertionFailed
-from lstmdbg.commands.library import SUFFIX, find_scenario
+from lstmdbg.commands.library import find_scenario
 from lstmdbg.commands.parsing import split_command
-from lstmdbg.commands.scenario_file import Scenario, read_scenario
+from lstmdbg.commands.scenario_file import SUFFIX, Scenario, read_scenario
 from lstmdbg.commands.script import run_step
 from lstmdbg.commands.shell import Shell
 from lstmdbg.errors import LstmdbgError
@@ -48,7 +48,7 @@ def expand(arguments: Iterable[str]) -> list[str]:
     """A folder stands for the scenarios under it. Hidden folders are left out: .venv may hold the bundled ones."""
     names = []
     for argument in arguments:
-        files = sorted(Path(argument).rglob(f"*{SUFFIX}")) if argument and os.path.isdir(argument) else []
+        files = sorted(Path(argument).rglob(f"*{SUFFIX}")) if os.path.isdir(argument) else []
         seen = [file for file in files if not any(part[0] == "." for part in file.relative_to(argument).parts)]
         names += [str(file) for file in seen if not file.is_dir()] or [argument]
     return names
