@@ -1,0 +1,180 @@
+"""Faults that show in the gates and the cell state."""
+
+from functools import partial
+
+import numpy as np
+
+from lstmdbg.explain.doctor.exam import Exam, at_real_steps, mean
+from lstmdbg.explain.doctor.finding import BAD_TRAINING, POOR_FIT, Finding, percent, setting
+from lstmdbg.explain.doctor.run import is_bounded
+from lstmdbg.model.arrays import Array
+
+SATURATED = 3  # |z| past which a sigmoid is within 0.05 of an end
+_SOME_GATES, _MANY_GATES = 0.1, 0.3
+_CLOSED = 0.1
+_RUNAWAY = 100
+_STREAM_STEPS, _DRIFTED, _STILL_GROWING, _MANY_UNITS = 100, 30, 1.5, 0.25
+
+
+def unbounded_activation(exam: Exam) -> Finding | None:
+    run, survey = exam.run, exam.survey
+    if not run.unbounded:
+        return None
+    # A cell that only adds up its inputs stays under this.
+    limit = _RUNAWAY * max(exam.dataset.steps, np.abs(survey.inputs).max(initial=0) * (not exam.dataset.has_tokens))
+    beyond = np.flatnonzero(~(run.cell_peaks < min(limit, float(np.finfo(exam.dtype).max) / 2)))
+    if not len(beyond):
+        return None
+    number = int(beyond[0])
+    peaks = {lane: np.abs(run.at(number).tape.cells[lane].c).max(axis=(1, 2)).astype(float) for lane in run.unbounded}
+    lane = next(lane for lane, peak in peaks.items() if not peak.max() < min(limit, run.cell_peaks[number]))
+    finite = np.where(np.isfinite(peaks[lane]), peaks[lane], 0)
+    first, top = int(np.argmax(finite > 0)), int(finite.argmax())
+    growth = float((finite[top] / finite[first]) ** (1 / max(top - first, 1)))
+    if not growth > 1:
+        return None
+    activations = exam.network.cells[lane].activations
+    gates = [gate for gate in "gfi" if not is_bounded(activations[gate])]
+    bounded = {"activation": "tanh"} if "g" in gates else {}
+    change = setting(**bounded, **({"gate_activation": "sigmoid"} if gates != ["g"] else {}))
+    return Finding(
+        "unbounded-activation",
+        "error" if run.halt else "warning",
+        f"With {activations[gates[0]].name} in the cell, c{exam.cell_name(lane)} grows without limit.",
+        f"In iteration {number}, |c| grows {growth:.3g}× a step, to {finite[top]:.3g}.{run.where_halted()} "
+        "This is in the forward pass, where clipping cannot help.",
+        {"iteration": number, "growth": growth, "peak": float(finite[top])},
+        run.goto(number, "c", lane, top),
+        f"Bound the cell with {change}.",
+        [change],
+        ("largest |c|", partial(_largest_cell, number)),
+        BAD_TRAINING | {"saturated-init"},
+        "note" if exam.score.thrives else "stands",
+    )
+
+
+def _largest_cell(number: int, exam: Exam) -> float:
+    return float(np.max([np.abs(tape.c).max() for tape in exam.run.at(min(number, exam.run.last)).tape.cells]))
+
+
+def saturation(exam: Exam) -> Array:
+    """For each cell, the share of gates that the weights saturate at the start. A large bias is a choice."""
+    first, shares = exam.run.at(0), []
+    for lane, tape in enumerate(first.tape.cells):
+        bias = first.parameters["W", lane][:, tape.cell.W.shape[1] :].sum(axis=1)
+        shares.append(mean(np.abs(at_real_steps(tape, tape.z) - bias) > SATURATED))
+    return np.nan_to_num(shares)
+
+
+def saturated_init(exam: Exam) -> Finding | None:
+    shares, fresh = saturation(exam), exam.setup.is_fresh
+    lane = int(shares.argmax())
+    share, first = float(shares[lane]), exam.run.at(0)
+    cell = exam.network.cells[lane]
+    W = first.parameters["W", lane][:, : cell.W.shape[1]].astype(float)
+    scale, usual = float(W.std()), (2 / (cell.hidden + cell.W.shape[1])) ** 0.5
+    if share < _SOME_GATES or not scale > 2 * usual:
+        return None
+    # Trained weights saturate many gates. Those that start out no better than a constant are not trained for this.
+    if not fresh and not (exam.trains and share >= _MANY_GATES and not exam.score_before(0).relative < 0.9):
+        return None
+    return Finding(
+        "saturated-init",
+        "warning",
+        f"The initial weights are so large that they saturate the gates{exam.cell_name(lane)}.",
+        f"{percent(share)} of the gates start with |z| over {SATURATED}. The weights' standard deviation is "
+        f"{scale:.2g}, where Xavier's is {usual:.2g}.",
+        {"saturated": share, "scale": scale, "xavier": usual},
+        exam.run.goto(0, "f_gate", lane, exam.dataset.steps - 1),
+        "Draw smaller weights, as init=xavier does.",
+        [setting(init="xavier")] * fresh,
+        ("share of saturated gates", lambda other: saturation(other).max()),
+        BAD_TRAINING,
+        "note" if exam.score.thrives and not (fresh and share >= _MANY_GATES) else "stands",
+    )
+
+
+def half_life(forget: float) -> float:
+    return float(np.log(0.5) / np.log(forget)) if 0 < forget < 1 else np.inf if forget >= 1 else 0.0
+
+
+def forget_gates(exam: Exam, number: int) -> list[Array]:
+    return [at_real_steps(tape, tape.f_gate) for tape in exam.run.at(number).tape.cells]
+
+
+def forget_collapse(exam: Exam, number: int | None = None) -> Finding | None:
+    number = exam.run.last if number is None else number
+    gates = forget_gates(exam, number)
+    lane = int(np.argmin([mean(each) for each in gates]))
+    level, share = mean(gates[lane]), mean(gates[lane] < _CLOSED)
+    if not level < _CLOSED or exam.dataset.steps == 1:
+        return None
+    fresh = exam.setup.is_fresh
+    return Finding(
+        "forget-collapse",
+        "warning",
+        f"The forget gates{exam.cell_name(lane)} are shut, so the cell is erased at every step.",
+        f"In iteration {number}, {percent(share)} of them are under {_CLOSED} and their mean is {level:.2g}: "
+        f"a memory's half-life is {half_life(level):.2g} steps.",
+        {"iteration": number, "share": share, "mean": level, "half_life": half_life(level)},
+        exam.run.goto(number, "f_gate", lane, exam.dataset.steps - 1),
+        f"Open them with {'forget_bias=1' if fresh else 'a larger bias, as in: set b_f = 1'}. A gate near 1 keeps the cell.",
+        [setting(forget_bias=1.0)] * fresh,
+        ("mean forget gate", lambda other: mean(forget_gates(other, min(number, other.run.last))[lane])),
+        POOR_FIT,
+        # A model may learn, rightly, that its task needs no memory.
+        "stands" if (fresh and not number) or not exam.trains or exam.is_ill else "note",
+    )
+
+
+def forget_collapse_at_start(exam: Exam) -> Finding | None:
+    return forget_collapse(exam, 0)
+
+
+def cell_drift(exam: Exam) -> Finding | None:
+    steps, stream = exam.dataset.steps, _stream(exam)
+    if len(stream) * steps < _STREAM_STEPS:
+        return None
+    quarter, half, end = (_cell_levels(exam, part) for part in (0.25, 0.5, 1))
+    drifting = [
+        np.flatnonzero((c > _DRIFTED) & (c > _STILL_GROWING * b) & (b > _STILL_GROWING * a))
+        for a, b, c in zip(quarter, half, end, strict=True)
+    ]
+    lane = int(np.argmax([len(units) for units in drifting]))
+    if not len(units := drifting[lane]):
+        return None
+    units = units[np.argsort(-end[lane][units])]
+    worst, total = units[0], len(stream) * steps
+    changes = [setting(forget_bias=1.0)] * (exam.setup.settings.get("forget_bias", 0) > 1)
+    changes += [setting(stateful=False)] * exam.training.stateful
+    # A few such units may be counters that the model has learned.
+    is_plain = exam.is_ill or len(units) >= _MANY_UNITS * len(end[lane]) or not exam.trains
+    return Finding(
+        "cell-drift",
+        "warning",
+        f"c keeps growing along the stream in {len(units)} of {len(end[lane])} units{exam.cell_name(lane)}.",
+        f"In unit {worst}, |c| is {half[lane][worst]:.3g} after {total // 2:,} steps and {end[lane][worst]:.3g} after "
+        f"{total:,}, so its output no longer follows the input. Units: "
+        f"{', '.join(map(str, units[:12]))}{', ...' * (len(units) > 12)}.",
+        {"units": units.tolist(), "peak": float(end[lane][worst]), "steps": total},
+        exam.run.goto(stream[-1], "c", lane, steps - 1),
+        "Keep the forget gates below 1 with a smaller forget bias, or reset the state from time to time.",
+        changes,
+        ("largest |c| at the end", lambda other: _cell_levels(other, 1)[lane].max()),
+        POOR_FIT,
+        "stands" if is_plain else "note",
+    )
+
+
+def _stream(exam: Exam) -> range:
+    """The iterations of the last whole stretch over which the state is carried."""
+    count = exam.run.count
+    length = min(exam.run.engine.batches(exam.training), count) if exam.training.stateful else 1
+    return range(count // length * length)[-length:]
+
+
+def _cell_levels(exam: Exam, part: float) -> list[Array]:
+    """Each cell's mean |c| by unit, this far through the stream."""
+    stream, steps = _stream(exam), exam.dataset.steps
+    index, step = divmod(max(int(part * len(stream) * steps) - 1, 0), steps)
+    return [np.abs(tape.c[step].astype(float)).mean(axis=1) for tape in exam.run.at(stream[index]).tape.cells]

@@ -1,0 +1,135 @@
+"""A gradient that grows or dies on its way back."""
+
+from functools import partial
+
+import numpy as np
+
+from lstmdbg.explain.doctor.exam import Exam, at_real_steps, mean, step_norms
+from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, setting
+from lstmdbg.explain.doctor.rules.cells import half_life, saturation
+from lstmdbg.model import access
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.iteration import Iteration, Override
+from lstmdbg.model.schedule import START
+
+_HUGE_NORM, _TAKE_OFF, _THROUGH_TIME = 1000, 100, 1000
+_CALM_ITERATIONS, _CALM_UPDATE, _MOSTLY_SATURATED = 3, 0.1, 0.5
+_FADED, _LONG, _STUCK, _STRUGGLING = 1e-3, 50, 0.8, 0.4
+_SHUT = 0.05
+
+
+def signal(exam: Exam, number: int) -> Array:
+    """(time, batch): |dc| in the first layer, from the loss at each sample's last step alone."""
+    source = exam.run.at(number)
+    engine, overrides = exam.setup.problem.engine(), exam.run.timeline.overrides(number)
+    only_last = Override(source.schedule.index_of("dy_pred"), _silence_earlier_steps)
+    probe = engine.begin(number, source.state, source.training, [*overrides, only_last])
+    probe.finish()
+    tapes = probe.tape.layers[0]
+    return np.sum([tape.in_time(np.linalg.norm(tape.dc.astype(float), axis=1) * tape.mask) for tape in tapes], axis=0)
+
+
+def _silence_earlier_steps(run: Iteration) -> None:
+    if run.head.all_steps:
+        real = np.ones(run.inputs.shape[:2], bool) if run.mask is None else run.mask
+        earlier = np.broadcast_to((real[:, ::-1].cumsum(axis=1)[:, ::-1] > real)[..., None], run.head.dy_pred.shape)
+        access.write(run, "dy_pred", 0, 0, START, earlier, np.zeros_like(run.head.dy_pred))
+
+
+def _reach(exam: Exam, number: int) -> float:
+    """How many steps of a typical sample get a gradient worth the name."""
+    strength = signal(exam, min(number, exam.run.last))
+    return float(np.median((strength > _FADED * strength.max(axis=0)).sum(axis=0)))
+
+
+def vanishing_gradient(exam: Exam) -> Finding | None:
+    score, run = exam.score, exam.run
+    unlearned = score.loss / score.step_mean if score.step_mean > 0 else np.nan
+    if not unlearned > _STRUGGLING or score.repeat < _STUCK * score.mean or not exam.is_settled:
+        return None
+    steps, reach = int(np.median(exam.survey.real.sum(axis=1))), _reach(exam, 0)
+    if reach > 0.75 * steps:
+        return None
+    tape = run.at(0).tape.cells[0]
+    levels = {gate: mean(at_real_steps(tape, getattr(tape, f"{gate}_gate"))) for gate in "fio"}
+    gate = next((gate for gate in "oi" if levels[gate] < _SHUT), "f")
+    keeps = f", a half-life of {half_life(levels['f']):.2g} steps" if gate == "f" else ""
+    # A forget gate at this bias keeps a third of the cell over the whole sample.
+    bias = float(np.ceil(np.log(steps)))
+    # Every fresh LSTM's gradient fades. That is a fault only if the early steps matter, which a trial can show.
+    is_plain = unlearned > _STUCK and steps >= _LONG and reach < steps / 2 and not exam.is_table
+    return Finding(
+        "vanishing-gradient",
+        "warning",
+        "The gradient dies before it reaches the early steps, so nothing can be learned from them.",
+        f"At the start it falls under {_FADED:g} of its size within {reach:.0f} of {steps} steps. {gate}_gate cuts it: "
+        f"its mean is {levels[gate]:.2g}{keeps}. The {score.name} ends at {score.loss:.4g}; ignoring the input gives "
+        f"{score.step_mean:.4g}.",
+        {"reach": reach, "steps": steps, "gate": f"{gate}_gate", "mean": levels[gate]},
+        run.goto(0, "dc", 0, max(exam.dataset.steps - 1 - int(reach), 0)),
+        f"Start with the forget gates open (a bias of {bias:g}), or use shorter samples."
+        if gate == "f"
+        else f"Open that gate, as in: set b_{gate} = 0.",
+        [setting(forget_bias=bias)] * exam.setup.is_fresh,
+        ("steps reached", partial(_reach, number=0)),
+        unproven="stands" if is_plain else "dropped",
+    )
+
+
+def _take_off(exam: Exam) -> int | None:
+    """The first iteration whose gradient is huge, or far above all before it."""
+    norms = exam.run.grad_norms
+    before = np.maximum.accumulate(np.concatenate([norms[:1], norms[:-1]]))
+    # A summed loss has a gradient to match.
+    terms = exam.training.batch * exam.survey.y[0].size if exam.training.loss == "sse" else 1
+    off = ~(norms < _HUGE_NORM * max(terms, 1) ** 0.5) | ((norms > _TAKE_OFF * before) & (norms > 10))
+    return int(off.argmax()) if off.any() and exam.run.engine.has_backward else None
+
+
+def _growth_through_time(exam: Exam, number: int) -> tuple[float, int, int]:
+    """By how much |dh| grows on its way back, in which cell, and the step at which it takes off."""
+    found = []
+    for lane, tape in enumerate(exam.run.at(number).tape.cells):
+        back = np.nan_to_num(step_norms(tape.dh)[::-1], nan=np.inf, posinf=np.inf)
+        growth = np.nan_to_num(back / back[np.argmax(back > 0)])
+        step = np.argmax(growth >= min(growth.max(), _TAKE_OFF))
+        found.append((float(growth.max()), lane, tape.steps - 1 - int(step)))
+    return max(found)
+
+
+def exploding_gradient(exam: Exam) -> Finding | None:
+    run, number = exam.run, _take_off(exam)
+    if number is None:
+        return None
+    growth, lane, step = _growth_through_time(exam, number)
+    t, size = run.timeline.schedule(number).step_of(lane, step), float(run.grad_norms[number])
+    usual = f", from a median of {np.median(run.grad_norms[:number]):.3g}" if number else ""
+    course = f"|dh| grows {growth:.3g}× on its way back, taking off" if growth > 10 else "|dh| is largest"
+    clips = exam.training.clips
+    return Finding(
+        "exploding-gradient",
+        "error" if run.halt else "warning",
+        f"The gradient explodes in iteration {number}.",
+        f"Its norm reaches {size:.3g}{usual}. {course} at t={t}{exam.cell_name(lane)}.{run.where_halted()}",
+        {"iteration": number, "t": t, "grad_norm": size, "growth": growth},
+        run.goto(number, "dh", lane, step),
+        ("Clipping is on; " if clips else "Clip it with clip=1; ")
+        + ("smaller recurrent weights or shorter samples remove the cause." if growth > 10 else "look at that batch."),
+        [setting(clip=1.0)] * (exam.trains and not clips),
+        ("largest update-to-weight ratio", lambda other: other.run.update_ratios.max()),
+        BAD_TRAINING | {"saturated-init"},
+        "stands" if exam.is_ill or not exam.trains else "note",
+    )
+
+
+def exploding_by_itself(exam: Exam) -> Finding | None:
+    """An explosion that no large update led up to: it is in the recurrence, or comes with one batch."""
+    number = _take_off(exam)
+    if number is None or (exam.run.update_ratios[max(number - _CALM_ITERATIONS, 0) : number] > _CALM_UPDATE).any():
+        return None
+    if number < _CALM_ITERATIONS and _growth_through_time(exam, number)[0] < _THROUGH_TIME:
+        return None
+    # Weights that saturate most gates are at fault whatever the gradient does, as is a choice of init.
+    if saturation(exam).max() >= _MOSTLY_SATURATED or exam.setup.settings.get("init") == "normal":
+        return None
+    return exploding_gradient(exam)

@@ -1,0 +1,174 @@
+"""Faults in the size of the updates, in the number format, and in the result."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lstmdbg.explain.doctor.exam import Exam, mean
+from lstmdbg.explain.doctor.finding import BAD_TRAINING, POOR_FIT, Change, Finding, percent, setting
+from lstmdbg.model.arrays import norm
+
+_BRISK, _WILD = 0.003, 0.1  # update-to-weight ratios: the median, and the largest
+_SLOW, _FROZEN, _BARELY_MOVED = 1e-4, 1e-6, 0.1
+_SOUND_RATIO, _ADAPTIVE_LR = 0.01, {"adam": 0.005, "rmsprop": 0.002}
+_HALF_EPS = 1e-4
+
+
+def _ratio(exam: Exam) -> float:
+    ratios = exam.run.update_ratios
+    return float(np.median(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf)))
+
+
+_RATIO = "update-to-weight ratio", _ratio
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.0e}")
+
+
+def _sound_lr(exam: Exam) -> float:
+    """A rate whose first updates are of the usual size."""
+    training, run = exam.training, exam.run
+    lr = _ADAPTIVE_LR.get(training.optimizer) or _SOUND_RATIO * norm(run.at(0).parameters.flat) / run.grad_norms[0]
+    return float(lr * max(1 - training.momentum, 0.1)) if 0 < lr < np.inf else 0.01
+
+
+def learning_rate_high(exam: Exam) -> Finding | None:
+    run, lr = exam.run, exam.training.lr
+    ratios = np.nan_to_num(run.update_ratios, nan=0, posinf=np.inf)
+    if exam.score.thrives or not (ratios.max() > _WILD or (_ratio(exam) > _BRISK and exam.is_ill)):
+        return None
+    number = int(np.argmax(ratios >= min(ratios.max(), _WILD)))
+    first, highest = float(run.losses[0]), float(np.fmax.reduce(run.losses))
+    lower = _rounded(min(lr / 5, _sound_lr(exam)))
+    calmer = {"momentum": 0.9} if exam.training.momentum >= 1 else {}
+    return Finding(
+        "learning-rate-high",
+        "error" if run.halt else "warning",
+        f"At lr={lr:g} the updates overshoot.",
+        f"The update-to-weight ratio is {ratios[number]:.2g} in iteration {number} and {_ratio(exam):.2g} at the median; "
+        f"about 0.001 is usual. The loss starts at {first:.4g} and swings up to {highest:.4g}.{run.where_halted()}",
+        {"iteration": number, "ratio": _ratio(exam), "highest_loss": highest},
+        run.goto(number, "update"),
+        "Lower the learning rate.",
+        [setting(lr=lower, **calmer), setting(lr=_rounded(lower / 10), **calmer)],
+        _RATIO,
+        BAD_TRAINING,
+        "stands" if ratios[0] > 1 and exam.score.relative > 1 else "dropped",
+    )
+
+
+def learning_rate_low(exam: Exam) -> Finding | None:
+    run, training, score, ratio = exam.run, exam.training, exam.score, _ratio(exam)
+    if not (score.fails or score.relative > 0.5) or ratio >= _SLOW:
+        return None
+    start = run.at(0).parameters.flat.astype(float)
+    moved = norm(run.weights - start) / (norm(start) or 1)
+    if moved * run.timeline.length / run.count > _BARELY_MOVED:
+        return None
+    summary, remedy = f"At lr={training.lr:g} the weights barely move.", "Raise the learning rate."
+    changes = [setting(lr=_rounded(max(10 * training.lr, _sound_lr(exam))))]
+    if training.clip and training.optimizer == "sgd" and training.clip < 0.01 * np.median(run.grad_norms):
+        summary, remedy = f"At clip={training.clip:g} the weights barely move.", "Raise the clipping threshold."
+        changes.insert(0, setting(clip=1.0))
+    return Finding(
+        "learning-rate-low",
+        "warning",
+        summary,
+        f"The update-to-weight ratio is {ratio:.2g} at the median; about 0.001 is usual. In {run.count:,} iterations "
+        f"the weights change by {percent(moved)}.",
+        {"ratio": ratio, "moved": moved},
+        run.goto(0, "update"),
+        remedy,
+        changes,
+        _RATIO,
+        POOR_FIT,
+        "stands" if ratio < _FROZEN and score.relative > 0.5 else "dropped",
+    )
+
+
+def precision(exam: Exam) -> Finding | None:
+    run, training, dtype = exam.run, exam.training, exam.dtype
+    if exam.trains and training.optimizer != "sgd" and not dtype.type(training.eps) and (run.halt or training.eps):
+        changes = [setting(eps=_HALF_EPS if dtype == np.float16 else 1e-8), *_wider(exam)]
+        return Finding(
+            "precision",
+            "error" if run.halt else "warning",
+            f"eps is 0 in {dtype}, so {training.optimizer} divides by zero where a gradient is small.",
+            f"eps={training.eps:g}, and the least {dtype} is {np.finfo(dtype).smallest_subnormal:.2g}.{run.where_halted()}",
+            {"eps": training.eps, "dtype": str(dtype)},
+            run.goto_position(run.halt) if run.halt else run.goto(0, "update"),
+            f"Use {' or '.join(map(str, changes))}.",
+            changes,
+            explains=BAD_TRAINING | {"unbounded-activation"},
+        )
+    if dtype != np.float16 or not exam.is_ill:
+        return None
+    if finding := overflow(exam):
+        return replace(finding, explains=BAD_TRAINING, unproven="dropped")
+    last = run.at(run.last)
+    lost = mean((last.updated.flat == last.parameters.flat)[last.gradients.flat != 0])
+    return Finding(
+        "precision",
+        "warning",
+        "float16 is too coarse for this training.",
+        f"In iteration {run.last}, {percent(np.nan_to_num(lost))} of the updates round to nothing, and "
+        f"{percent(mean(last.gradients.flat == 0))} of the gradient is 0.",
+        {"lost": lost, "dtype": str(dtype)},
+        run.goto(run.last, "update"),
+        "Keep the weights in float32.",
+        _wider(exam),
+        explains=BAD_TRAINING,
+        unproven="dropped",
+    )
+
+
+def overflow(exam: Exam) -> Finding | None:
+    """It holds for every run that halts, so that none passes as healthy."""
+    run, dtype = exam.run, exam.dtype
+    if run.birth is None or run.halt is None:
+        return None
+    largest, birth = float(np.finfo(dtype).max), run.birth
+    source = birth.origin or ", ".join(f"{name} = {value:.4g}" for name, value in birth.operands.items())
+    return Finding(
+        "precision",
+        "error",
+        f"{birth.tensor} leaves the range of {dtype}.",
+        f"The largest {dtype} is {largest:.5g}.{run.where_halted()} It comes from {source}.",
+        {"tensor": birth.tensor, "iteration": run.halt.iteration, "dtype": str(dtype)},
+        run.goto_position(run.halt),
+        "Keep the values smaller, or use a wider dtype.",
+        _wider(exam),
+    )
+
+
+def _wider(exam: Exam) -> list[Change]:
+    return [setting(dtype=f"float{16 * exam.dtype.itemsize}")] * (exam.dtype != np.float64)
+
+
+def no_better_than_baseline(exam: Exam) -> Finding | None:
+    score, run, training = exam.score, exam.run, exam.training
+    if not score.fails:
+        return None
+    repeats = score.repeat < score.mean
+    rival = "repeating the last value" if repeats else "always predicting the mean"
+    evidence = f"After {run.count:,} iterations its {score.name} is {score.loss:.4g}. "
+    evidence += f"Repeating the last value gives {score.repeat:.4g}, and" if repeats else "Ignoring the input and"
+    evidence += f" predicting the mean gives {score.mean:.4g}."
+    numbers = {"loss": score.loss, "mean": score.mean, "repeat": score.repeat if repeats else None}
+    finding = Finding(
+        "no-better-than-baseline",
+        "warning",
+        f"The model does no better than {rival}.",
+        evidence,
+        numbers,
+        run.goto(run.last, "loss"),
+        "Train longer or faster. If that gains nothing, the inputs may not hold what the targets need.",
+    )
+    if not exam.is_settled:
+        summary, remedy = f"The model does not yet beat {rival}.", f"`doctor {run.timeline.length}` runs to the end."
+        return replace(finding, severity="note", summary=summary, remedy=remedy)
+    faster = training.optimizer == "sgd" or training.lr < 0.01
+    changes = [setting(optimizer="adam", lr=0.01)] * faster
+    changes += [setting(iterations=min(exam.bound, 5 * run.count), epochs=None)] * (2 * run.count <= exam.bound)
+    return replace(finding, changes=changes)

@@ -1,0 +1,96 @@
+"""The configured training, run on a tape of its own as far as the bound allows."""
+
+import numpy as np
+
+from lstmdbg.debugger.control import Control
+from lstmdbg.debugger.nan_watch import Birth, births, describe_birth
+from lstmdbg.debugger.session import Session
+from lstmdbg.debugger.targets import spelled
+from lstmdbg.debugger.timeline import Position, Timeline
+from lstmdbg.debugger.view import View
+from lstmdbg.explain.doctor.setup import Setup
+from lstmdbg.model.activations import Activation
+from lstmdbg.model.arrays import Array, norm, widened
+from lstmdbg.model.engine import Engine
+from lstmdbg.model.iteration import Iteration
+
+WORK = 30_000_000_000
+FEWEST_ITERATIONS, MOST_ITERATIONS = 8, 5000
+
+# Work is counted in a forward pass's multiplications; these are what the rest costs in that unit.
+_PER_FRAME, _PER_UNIT, _PER_PARAMETER = 100_000, 400, 50
+_HISTORY_MB = 64
+
+
+def iteration_work(engine: Engine, batch: int) -> int:
+    network = engine.network
+    frame = sum(_PER_FRAME + batch * (cell.W.size + _PER_UNIT * cell.hidden) for cell in network.cells)
+    head = 0 if network.W_out is None else batch * network.W_out.size
+    steps = engine.dataset.steps
+    return steps * frame + head * (steps if network.readout == "all" else 1) + _PER_PARAMETER * engine.layout.size
+
+
+def affordable(engine: Engine, batch: int) -> int:
+    return min(max(WORK // iteration_work(engine, batch), FEWEST_ITERATIONS), MOST_ITERATIONS)
+
+
+def is_bounded(activation: Activation) -> bool:
+    return bool(np.abs(activation(np.array([[-100.0], [100.0]]))).max() < 5)
+
+
+class Run:
+    """It halts at the first NaN or infinity. Its arrays have one value for each iteration that ran."""
+
+    def __init__(self, setup: Setup, bound: int, control: Control, activity: str) -> None:
+        problem = setup.problem
+        self._player = Session(problem, _HISTORY_MB, control).player
+        self.engine = self._player.engine
+        self.timeline = Timeline(self.engine, problem.training, setup.edits)
+        self.birth: Birth | None = None
+        self.halt: Position | None = None
+        self.unbounded = [
+            lane
+            for lane, cell in enumerate(problem.network.cells)
+            if not all(is_bounded(cell.activations[gate]) for gate in "fig")
+        ]
+        rows, planned = [], min(bound, self.timeline.length)
+        for number in range(planned):
+            control.report(activity, number, planned)
+            iteration = self.at(number)
+            rows.append(self._readings(iteration))
+            if born := births(iteration, 0, iteration.schedule.last):
+                self.halt = Position(number, born[0])
+                self.birth = describe_birth(View(self._player, self.timeline, self.halt, {}))
+                break
+        self.losses, self.grad_norms, self.update_ratios, self.cell_peaks = np.array(rows).T
+        self.count, self.last = len(rows), len(rows) - 1
+        self.weights: Array = iteration.finish().parameters
+        self.training = iteration.training
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count == self.timeline.length
+
+    def at(self, number: int) -> Iteration:
+        """Finished, and valid until the next call."""
+        return self._player.play(self.timeline, *self.timeline.last_of(number))
+
+    def goto(self, number: int, op: str, lane: int = 0, step: int = 0) -> str:
+        return self.goto_position(Position(number, self.timeline.schedule(number).index_of(op, lane, step)))
+
+    def goto_position(self, position: Position) -> str:
+        return f"goto {spelled(self.timeline, position)}"
+
+    def where_halted(self) -> str:
+        """A sentence to follow others; empty if the run did not halt."""
+        if self.birth is None or self.halt is None:
+            return ""
+        return f" {self.birth.tensor} becomes {self.birth.value} at {spelled(self.timeline, self.halt)}."
+
+    def _readings(self, run: Iteration) -> tuple[float, ...]:
+        peak = np.max([np.abs(run.tape.cells[lane].c).max() for lane in self.unbounded]) if self.unbounded else 0
+        if not self.engine.has_backward:
+            return np.nan, np.nan, 0, peak
+        before = widened(run.parameters.flat)
+        moved = norm(run.updated.flat - before) if self.engine.trains else 0
+        return float(run.head.loss), run.grad_norm, moved / (norm(before) or 1), peak

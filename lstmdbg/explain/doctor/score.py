@@ -1,0 +1,115 @@
+"""How well some weights do on the data, beside predictions that need no model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lstmdbg.debugger.control import Control
+from lstmdbg.debugger.timeline import Assignment
+from lstmdbg.explain.doctor.run import WORK, Run, iteration_work
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.losses import bce
+from lstmdbg.model.training import State
+
+_MOST_SAMPLES, _MOST_BATCHES, _MOST_VALUES = 8192, 256, 2**22
+_SAMPLES_FOR_STEP_MEANS = 32
+# To beat a baseline, the loss must be under this share of it. Fitting noise alone gains a little on the mean.
+_BEATS_MEAN, _BEATS_REPEAT = 0.9, 0.97
+
+
+@dataclass(frozen=True)
+class Score:
+    """Losses are means over real steps, so `sse` is given as `mse`. They are NaN where there is none."""
+
+    name: str = "loss"
+    loss: float = np.nan
+    mean: float = np.nan  # of always predicting the targets' mean
+    step_mean: float = np.nan  # the same with a mean for each step
+    repeat: float = np.nan  # of repeating the last input
+
+    @property
+    def relative(self) -> float:
+        """It survives a change of the targets' scale."""
+        return self.loss / self.mean if self.mean > 0 else np.nan
+
+    @property
+    def fails(self) -> bool:
+        return self.relative >= _BEATS_MEAN or self.loss >= _BEATS_REPEAT * self.repeat
+
+    @property
+    def thrives(self) -> bool:
+        return self.relative < 0.1 and not self.fails
+
+
+def score(run: Run, weights: Array, control: Control) -> Score:
+    if not run.engine.trains or run.halt:
+        return Score()
+    name, total = run.training.loss, 0.0
+    targets, inputs, times = [], [], []
+    for batch in _batches(run, weights, control):
+        real = np.ones(batch.inputs.shape[:2], bool) if batch.mask is None else batch.mask
+        if batch.head.all_steps:
+            rows, t = np.nonzero(real)
+            y = batch.y_true[real]
+        else:
+            rows, t, y = np.arange(len(real)), real.shape[1] - 1 - real[:, ::-1].argmax(axis=1), batch.y_true
+        total += float(batch.head.loss) * (2 / run.engine.network.outputs if name == "sse" else len(y))
+        targets.append(y.astype(float))
+        inputs.append(batch.inputs[rows, t])
+        times.append(t * batch.head.all_steps)
+    y, t = np.concatenate(targets), np.concatenate(times)
+    if not len(y):
+        return Score()
+    name = "mse" if name == "sse" else name
+    mean = step_mean = _blind_loss(name, y)
+    if t.any() and np.bincount(t).max() >= _SAMPLES_FOR_STEP_MEANS:
+        steps = np.split(y[np.argsort(t)], np.cumsum(np.bincount(t))[:-1])
+        step_mean = sum(_blind_loss(name, part) * len(part) for part in steps if len(part)) / len(y)
+    can_repeat = name == "mse" and y.ndim == 2 and not run.engine.dataset.has_tokens
+    repeat = _repeat_loss(np.concatenate(inputs).astype(float), y) if can_repeat else np.nan
+    # Where the target is the input itself, or no input resembles it, repeating is no forecast.
+    return Score(name, total / len(y), mean, step_mean, repeat if 1e-9 * mean < repeat < mean else np.nan)
+
+
+def _batches(run: Run, weights: Array, control: Control) -> Iterator[Iteration]:
+    """Batches spread over the data, or a stream's first ones, run up to the loss with the pins that last held."""
+    engine, training = run.engine, replace(run.training, dropout=0.0, shuffle=False)
+    engine = type(engine)(engine.network, engine.dataset, engine.dtype)
+    dataset, total = engine.dataset, engine.batches(training)
+    assert dataset.y is not None
+    affordable = min(
+        WORK // 4 // iteration_work(engine, training.batch),
+        _MOST_VALUES // ((dataset.x[0].size + dataset.y[0].size) * training.batch),
+        _MOST_SAMPLES // training.batch,
+        _MOST_BATCHES,
+    )
+    count = min(max(affordable, 1), total)
+    lasting = run.timeline.with_edits(tuple(edit for edit in run.timeline.edits if not isinstance(edit, Assignment)))
+    state = State(weights)
+    for done in range(count):
+        control.report("scoring", done, count)
+        number = done if training.stateful else done * total // count
+        batch = engine.begin(number, state, training, lasting.overrides(run.last))
+        batch.advance(batch.schedule.index_of("loss"))
+        yield batch
+        if training.stateful:
+            state = State(weights, carried=batch.finish().carried)
+
+
+def _blind_loss(name: str, y: Array) -> float:
+    """The least loss of a prediction that ignores the input."""
+    if name == "bce":
+        return float(bce(np.broadcast_to(y.mean(axis=0).clip(0, 1), y.shape), y)[0])
+    if name == "mse":
+        return float(y.var(axis=0).mean())
+    shares = np.unique(y, return_counts=True)[1] / len(y) if y.ndim == 1 else y.mean(axis=0)
+    return float(-(shares * np.log(shares, where=shares > 0, out=np.zeros_like(shares))).sum())
+
+
+def _repeat_loss(x: Array, y: Array) -> float:
+    """Each output repeats the input column that is nearest to it."""
+    x, y = x - y.mean(), y - y.mean()
+    squares = np.square(x).sum(axis=0)[:, None] - 2 * x.T @ y + np.square(y).sum(axis=0)
+    return float(squares.min(axis=0).mean() / len(y))
