@@ -10,7 +10,7 @@ from lstmdbg.explain.flow import DEAD, CellFlow
 from lstmdbg.model.arrays import Array
 from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, counted, grid, line, number, plain
 
-_ROWS, _BAR, _DECADES = 24, 10, 12
+_ROWS, _BAR, _DECADES = 24, 10, 30
 _CUTS = {
     "f_gate": "the forget gate",
     "o_gate": "the output gate",
@@ -41,7 +41,7 @@ def _table(cell: CellFlow) -> list[RenderableType]:
     sizes = np.concatenate([cell.dh, cell.dc])
     decades = np.log10(sizes[(sizes > 0) & (sizes < np.inf)])
     high = math.ceil(decades.max()) if decades.size else 0
-    low = min(high - 1, max(math.floor(decades.min(initial=high)), high - _DECADES))
+    low = min(high - 4, max(math.floor(decades.min(initial=high)), high - _DECADES))
     rows: list[list[str | Text]] = []
     for t in times:
         dead = cell.death is not None and t == cell.death.t

@@ -1,0 +1,265 @@
+"""What each gradient and each parameter is made of."""
+
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.debugger.timeline import Position, Timeline
+from lstmdbg.explain.why.elements import Element, Operand, Rule, Site, Terms, constant, products, standing_out, value_of
+from lstmdbg.explain.why.forward import argument_of, formula, output_of, scored_by
+from lstmdbg.model import access
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import GATES
+from lstmdbg.model.schedule import START
+from lstmdbg.model.tensors import TENSORS, names_in
+
+_TERM_AND_PARTNER = {"f": ("c_keep", "c_prev"), "i": ("c_write", "g_gate"), "g": ("c_write", "i_gate")}
+
+
+def backward_rule(site: Site) -> Rule:
+    name, kind = site.element.name, site.element.kind
+    if kind == "parameter":
+        return _parameter(site)
+    if kind == "gradient":
+        return _clipped(site) if site.run.schedule.place(site.element.position.op).op == "clip" else _summed(site)
+    if name.startswith("dz_") or name.endswith("_gate"):
+        return _through_gate(site, name[-1] if name.startswith("dz_") else name[1])
+    rules = {"dy_pred": _dy_pred, "grad_norm": _grad_norm, "dh_cell": _dh_cell, "dc": _dc, "dc_prev": _dc_prev}
+    return (rules | {"dh_prev": _through_weights, "dx": _through_weights}).get(name, _incoming)(site)
+
+
+def _dy_pred(site: Site) -> Rule:
+    run, where = site.run, site.element.where
+    if not run.engine.trains:
+        return Rule("", note="the gradient from outside")
+    if "loss" in run.head.edited:
+        return Rule("", note="no gradient passes the edited loss")
+    if run.head.mask is not None and not run.head.mask[where[:-1]]:
+        return Rule("", note="padding, which has no loss")
+    if run.training.loss in ("mse", "sse"):
+        count = run.head.y_pred.size if run.head.mask is None else run.head.mask.sum() * run.network.outputs
+        scale = [constant("2 / n", 2 / count)] * (run.training.loss == "mse")
+        text = "2 / n * (y_pred - y_true)" if scale else "y_pred - y_true"
+        minus = constant("-1", -1)
+        return Rule(text, [products(*scale, site.take("y_pred")), products(minus, *scale, site.take("y_true"))])
+    sources = site.near("y_pred", where), *scored_by(site, where[:-1])
+    return Rule(formula(site), [products(constant("∂loss/∂{}", value_of(run, site.element), *sources))])
+
+
+def _dlogits(site: Site, *where: Any) -> Operand:
+    head, axes = site.run.head, np.atleast_1d(*np.broadcast_arrays(*where))
+    tensors = {"dy_pred": head.dy_pred.copy(), "logits": head.logits.copy()}
+    plain = head.activation in ("none", "linear") and "y_pred" not in head.edited
+
+    def sources(k: int) -> list[Element]:
+        *row, output = (axis[k] for axis in axes)
+        if head.activation != "softmax":
+            return [site.near(name, (*row, output)) for name in list(tensors)[: 2 - plain]]
+        return [site.near(name, (*row, *standing_out(array[*row]))) for name, array in tensors.items()]
+
+    return Operand(head._logit_gradient()[*axes].astype(float), sources, "" if plain else "dlogits")
+
+
+def _incoming(site: Site) -> Rule:
+    """dh, and the dh_next and dc_next of a cell's last step."""
+    run, name, (sample, unit) = site.run, site.element.name, site.element.where
+    final = run.network.readout == "final" and site.depth == len(run.network.layers) - 1
+    if name == "dh":
+        return Rule(formula(site), [*([] if final else _from_above(site, final)), products(site.take("dh_next"))])
+    groups = _from_above(site, final) if final and name == "dh_next" else []
+    if (given := getattr(run.dataset.upstream, name.replace("next", "n"), None)) is not None:
+        groups.append(products(constant("the gradient from outside", given[site.lane][run.rows][sample, unit])))
+    return Rule("the gradient on the final state", groups) if groups else Rule("", note="no later step")
+
+
+def _from_above(site: Site, final: bool) -> list[Terms]:
+    run, (sample, unit), last = site.run, site.element.where, site.run.schedule.steps - 1
+    layer, lanes = run.network.layers[site.depth], site.lanes_of(site.depth)
+    t = last if final else last - site.t if layer.flip_output else site.t
+    if not final and site.is_padding and not (layer.hold_output and site.tape.mask[: site.step, sample].any()):
+        return []
+    merge = []
+    if layer.merge == "concat":
+        unit += layer.cells[0].outputs * lanes.index(site.lane)
+    elif layer.merge != "sum" and len(lanes) > 1:
+        other = sum(lanes) - site.lane
+        step = last if final else run.schedule.step_of(other, site.t)
+        if layer.merge == "mul" and not final and not run.tape.cells[other].mask[: step + 1, sample].any():
+            return []
+        merge = [site.take("h", step=step, lane=other) if layer.merge == "mul" else constant("1/2", 0.5)]
+    groups = []
+    for lane in site.lanes_of(site.depth + 1):
+        above: Any = {"step": run.schedule.step_of(lane, t), "lane": lane}
+        dropout = [site.take("dropout_mask", sample, unit, **above)] * (site.depth + 1 in run.dropout_masks)
+        live = site.unedited("x", sample, unit, **above)
+        groups.append(products(site.take("dx", sample, unit, **above), *dropout, *merge, live=live))
+    if groups or not (run.head.all_steps or t == last):
+        return groups
+    row = (sample, t) if run.head.all_steps else (sample,)
+    if run.network.W_out is None:
+        return [products(_dlogits(site, *row, unit), *merge)]
+    outputs = np.arange(run.network.outputs)
+    return [products(site.take("W_out", outputs, unit), _dlogits(site, *row, outputs), *merge)]
+
+
+def _dh_cell(site: Site) -> Rule:
+    (sample, unit), outputs = site.element.where, np.arange(site.cell.outputs)
+    pair = site.take("W_proj", outputs, unit), site.take("dh", sample, outputs)
+    return Rule(formula(site), [products(*pair, live=site.unedited("h", sample, outputs))])
+
+
+def _slope(site: Site, gate: str) -> Operand:
+    argument, out = argument_of(site, gate), np.empty(1)
+    z, y = site.take(argument), site.take("c_act" if gate == "c" else f"{gate}_gate")
+    site.cell.activations[gate].slope(z.values, y.values, out)
+    return constant(f"{site.symbol(gate)}'({{}})", out, *z.sources(0))
+
+
+def _passes(site: Site, *names: str) -> bool:
+    if site.is_padding:
+        site.stops.append("a padded step only hands the gradient on")
+    return not site.is_padding and all([site.unedited(name) for name in names])  # noqa: C419, each leaves its note
+
+
+def _output_name(site: Site) -> str:
+    return "h" if site.cell.projection is None else "h_cell"
+
+
+def _dc(site: Site) -> Rule:
+    h = _output_name(site)
+    through_h = products(site.take(f"d{h}"), site.take("o_gate"), _slope(site, "c"), live=_passes(site, h, "c_act"))
+    return Rule(formula(site), [through_h, products(site.take("dc_next")), *_peeps(site, "o")])
+
+
+def _dc_prev(site: Site) -> Rule:
+    if site.is_padding:
+        return Rule("dc", [products(site.take("dc"), live=site.unedited("c"))], note="a padded step hands it on")
+    kept = products(site.take("dc"), site.take("f_gate"), live=_passes(site, "c", "c_keep"))
+    return Rule(formula(site), [kept, *_peeps(site, "fi")])
+
+
+def _peeps(site: Site, gates: str) -> list[Terms]:
+    unit = site.element.where[1]
+    return [
+        products(site.take(f"p_{gate}", unit), site.take(f"dz_{gate}"), live=site.unedited(argument_of(site, gate)))
+        for gate in gates * (site.cell.peepholes is not None)
+    ]
+
+
+def _through_gate(site: Site, gate: str) -> Rule:
+    """The gradient on a gate or, with one factor more, on its pre-activation."""
+    h, on_gate = _output_name(site), f"d{gate}_gate"
+    term, partner = _TERM_AND_PARTNER.get(gate, (h, "c_act"))
+    names, edits = ([f"d{h}", partner], [h]) if gate == "o" else (["dc", partner], ["c", term])
+    if site.element.name == on_gate:
+        return Rule(" * ".join(names), [products(*map(site.take, names), live=_passes(site, *edits))])
+    if not site.unedited(on_gate):
+        site.stops.clear()
+        names, edits = [on_gate], []
+    text = " * ".join([*names, f"{site.symbol(gate)}'({argument_of(site, gate)})"])
+    live = _passes(site, *edits, f"{gate}_gate")
+    return Rule(text, [products(*map(site.take, names), _slope(site, gate), live=live)])
+
+
+def _dz(site: Site, gate: str, *where: Any, step: Any = None) -> tuple[Operand, Any]:
+    live = site.unedited(f"z_{gate}", *where, step=step) & site.unedited(argument_of(site, gate), *where, step=step)
+    return site.take(f"dz_{gate}", *where, step=step), live
+
+
+def _through_weights(site: Site) -> Rule:
+    (sample, column), is_dx = site.element.where, site.element.name == "dx"
+    if site.is_padding and not is_dx:
+        return Rule("dh", [products(site.take("dh"), live=site.unedited("h"))], note="a padded step hands it on")
+    units, groups = np.arange(site.cell.hidden), []
+    for gate in GATES:
+        dz, live = _dz(site, gate, sample, units)
+        groups.append(products(site.take(f"W_{gate}", units, column + is_dx * site.cell.outputs), dz, live=live))
+    return Rule("W_x.T @ dz" if is_dx else formula(site), groups)
+
+
+def _summed(site: Site) -> Rule:
+    """A parameter's gradient: a term for each step and sample."""
+    run, name, (row, *column) = site.run, site.element.name, site.element.where
+    steps, samples = np.indices((run.schedule.steps, run.batch)).reshape(2, -1)
+    if name in ("dW_out", "db_out"):
+        return _of_head(site, *((steps, samples) if run.head.all_steps else (steps[-1], samples[: run.batch])))
+    if name == "dW_embed":
+        return _of_embedding(site)
+    if name == "dW_proj":
+        live = site.unedited("h", samples, row, step=steps) & site.tape.mask[steps, samples]
+        pair = site.take("dh", samples, row, step=steps), site.take("h_cell", samples, *column, step=steps)
+        return Rule("Σ dh * h_cell", [products(*pair, live=live)])
+    gate = name[-1]
+    dz, live = _dz(site, gate, samples, row, step=steps)
+    if name.startswith("db"):
+        return Rule(f"Σ dz_{gate}", [products(dz, live=live)])
+    if name.startswith("dp"):
+        partner, unit = "c" if gate == "o" else "c_prev", row
+        live = site.unedited(argument_of(site, gate), samples, row, step=steps)
+    else:
+        partner, unit = ("h_prev", column[0]) if column[0] < site.cell.outputs else ("x", column[0] - site.cell.outputs)
+    return Rule(f"Σ dz_{gate} * {partner}", [products(dz, site.take(partner, samples, unit, step=steps), live=live)])
+
+
+def _of_head(site: Site, times: Any, samples: Array) -> Rule:
+    output, *unit = site.element.where
+    dlogits = _dlogits(site, samples, *[times] * site.run.head.all_steps, output)
+    if not unit:
+        return Rule("Σ dlogits", [products(dlogits)])
+    read = output_of(site, len(site.run.network.layers) - 1, times, unit[0], samples)
+    return Rule("Σ dlogits * h", [products(dlogits, read)])
+
+
+def _of_embedding(site: Site) -> Rule:
+    run, (token, unit), groups = site.run, site.element.where, []
+    samples, times = np.nonzero((run.inputs == token) & (True if run.mask is None else run.mask))
+    if not len(samples):
+        return Rule("", note=f"token {token} is not in this batch")
+    for lane in site.lanes_of(0):
+        steps: Any = {"step": run.tape.cells[lane].in_time(np.arange(run.schedule.steps))[times], "lane": lane}
+        groups.append(
+            products(site.take("dx", samples, unit, **steps), live=site.unedited("x", samples, unit, **steps))
+        )
+    return Rule("Σ dx where the token is read", groups)
+
+
+def _grad_norm(site: Site) -> Rule:
+    run, squares = site.run, {}
+    for lane, cell in enumerate(run.network.cells):
+        for name in names_in(run.engine, lane):
+            if TENSORS[name].kind == "gradient" and name != "dW":
+                block = access.read(run, name, lane, 0, START).astype(float)
+                copies = len(cell.biases) if name[:-1] == "db_" else 1  # each of two biases has the whole gradient
+                squares[site.near(name, standing_out(block), lane=lane)] = copies * np.vdot(block, block)
+    terms = [products(constant(f"norm({each.name})²", square, each)) for each, square in squares.items()]
+    return Rule("sqrt(Σ gradient²)", terms, "sqrt")
+
+
+def _clipped(site: Site) -> Rule:
+    raw, value = site.take(site.element.name), value_of(site.run, site.element)
+    cut = constant("what clipping took off", value - raw.values, *raw.sources(0), site.near("grad_norm", ()))
+    return Rule(f"clipped to {formula(site, 'clip')}", [products(raw), products(cut)])
+
+
+def _parameter(site: Site) -> Rule:
+    run, element = site.run, site.element
+    before = site.take(element.name)
+    if element.position.op == START:
+        if not run.number:
+            return Rule("", note="the initial weights")
+        left = constant("", before.values, left_by(site.timeline, run.number - 1, element))
+        return Rule("as the iteration before left it", [products(left)])
+    gradient = site.near(f"d{element.name}", element.where)
+    if run.training.clips:
+        gradient = gradient._replace(position=Position(run.number, run.schedule.index_of("clip")))
+    moved = constant(f"the {run.training.optimizer} step on {{}}", value_of(run, element) - before.values, gradient)
+    eps = f", eps = {run.engine.dtype.type(run.training.eps):g} in {run.engine.dtype}"
+    note = f"lr = {run.training.lr:g}" + eps * (run.training.optimizer != "sgd")
+    return Rule(formula(site, "update"), [products(before), products(moved)], note=note)
+
+
+def left_by(timeline: Timeline, iteration: int, parameter: Element) -> Element:
+    """A parameter as it is when an iteration ends."""
+    return parameter._replace(
+        position=timeline.last_of(iteration) if timeline.engine.trains else Position(iteration, START)
+    )

@@ -1,0 +1,171 @@
+"""An element's equation with its numbers in it, its parts, or the way back to a NaN's birth."""
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from lstmdbg.debugger.targets import spelled
+from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
+from lstmdbg.explain.why import Explanation, Write
+from lstmdbg.explain.why.elements import Element, Term
+from lstmdbg.explain.why.trace import MOST_NODES, TERMS_FOLLOWED, Node
+from lstmdbg.views.position import position_text
+from lstmdbg.views.text import BAD, FAINT, NAME, WARN, counted, grid, line, number, plain
+
+_ROWS, _CHAIN_ENDS, _MOST_INDENT, _BAR, _WIDTH = 8, 6, 10, 10, 80
+_SOURCES = {"write": "t={}", "edit": "edit at t={}", "initial": "before t={}"}
+
+
+def goto_birth(timeline: Timeline, birth: Element) -> str:
+    position = birth.position
+    return f"goto {spelled(timeline, position if position == BEGINNING else max(position, Position(position[0], 0)))}"
+
+
+def term_label(timeline: Timeline, term: Term, owner: Element) -> str:
+    def name(element: Element) -> str:
+        place = _place(timeline, element, owner)
+        return element.text + (f" ({place})" if place else "")
+
+    # A label's {} stands for the last factor's first source, which no other factor has.
+    plain_factors = [each for each in term.factors if isinstance(each, Element)]
+    inner = next((each for each in term.sources if each not in plain_factors), None) or owner
+    return " * ".join(
+        name(each) if isinstance(each, Element) else each.replace("{}", name(inner)) for each in term.factors
+    )
+
+
+def write_label(write: Write) -> str:
+    return _SOURCES[write.source].format(write.t)
+
+
+def why_report(found: Explanation, timeline: Timeline) -> Group:
+    root = found.root
+    title = line((root.element.text, NAME), " = ", (number(root.value, 6), BAD if found.chain else "bold"))
+    parts: list[RenderableType] = [line(title, (f"  {position_text(timeline, root.element.position)}", FAINT))]
+    if found.choices > 1:
+        which = "first that is not finite" if found.chain else "largest"
+        parts.append(plain(f"Of {found.choices:,} elements this is the {which}; an index picks another.", FAINT))
+    if found.chain:
+        return Group(*parts, *_chain(found.chain, timeline))
+    parts += _tree(root, timeline)
+    if not found.whole:
+        parts.append(plain(f"Stopped at {MOST_NODES:,} elements; ask about one of the last to go on.", WARN))
+    if found.writes:
+        parts += [plain(""), *_writes(found.writes, root.value)]
+    elif len(found.split.rule.values) > TERMS_FOLLOWED or (found.split is not root and found.split.rule.groups):
+        parts += [plain(""), *_drivers(found.split, timeline)]
+    return Group(*parts)
+
+
+def _place(timeline: Timeline, element: Element, beside: Element) -> str:
+    """What sets an element's place apart from another's."""
+    schedule, iteration = timeline.schedule(0), element.position.iteration
+    parts = [f"iteration {iteration}"] * (iteration != beside.position.iteration)
+    if element.has_cell and len(schedule.lanes) > 1 and (element.lane != beside.lane or not beside.has_cell):
+        layer, direction = schedule.lanes[element.lane]
+        parts += [f"layer {layer}"] * (schedule.lanes[-1][0] > 0)
+        parts += [direction] * (len(schedule.lanes) > schedule.lanes[-1][0] + 1)
+    t = schedule.step_of(element.lane, element.step)
+    if element.kind == "frame" and (beside.kind != "frame" or t != schedule.step_of(beside.lane, beside.step)):
+        parts.append(f"t={t}")
+    return " ".join(parts)
+
+
+def _product(term: Term) -> str:
+    if term.factors[0] == "-1":
+        return "-" + _product(term._replace(numbers=term.numbers[1:], factors=term.factors[1:]))
+    return " * ".join(number(each) for each in term.numbers) or "0"
+
+
+def _equation(node: Node, lead: Text, indent: str) -> Text:
+    rule, count = node.rule, len(node.rule.values)
+    if not count:
+        return line(lead, f" = {number(node.value)}", (f"  from {rule.note or 'no term at all'}", FAINT))
+    numbers = f"a sum of {count:,} terms"
+    if count <= TERMS_FOLLOWED:
+        numbers = " + ".join(map(_product, node.leading_terms(count))).replace("+ --", "+ ").replace("+ -", "- ")
+    numbers, value = f"{rule.outer}({numbers})" if rule.outer else numbers, number(node.value)
+    left, right = line(lead, f" = {rule.formula}"), line(f" = {numbers}" * (numbers != value), " = ", (value, "bold"))
+    gap = f"\n{indent}  " * (len(left) + len(right) > _WIDTH)
+    return line(left, gap, right, (f"\n{indent}   ({rule.note})" * bool(rule.note), FAINT))
+
+
+def _named(timeline: Timeline, element: Element, beside: Element, indent: str) -> Text:
+    place = _place(timeline, element, beside)
+    return line(indent, (element.text, NAME), (f" ({place})" * bool(place), FAINT))
+
+
+def _tree(root: Node, timeline: Timeline) -> list[Text]:
+    lines, pending = [], [(root, 1)]
+    while pending:
+        node, level = pending.pop()
+        indent = "  " * min(level, _MOST_INDENT)
+        lines.append(_equation(node, _named(timeline, node.element, root.element, indent), indent))
+        pending += [(child, level + 1) for child in reversed(node.children)]
+    return lines
+
+
+def _bar(value: float, largest: float) -> Text:
+    cells = round(_BAR * abs(value) / largest) if 0 < largest < np.inf and abs(value) <= largest else 0
+    return plain(("+" if value > 0 else "-") * cells, "cyan" if value > 0 else "magenta")
+
+
+def _signed(value: float) -> str:
+    return f"{value:+.4g}" if value else "0"
+
+
+def _writes(writes: list[Write], total: float) -> list[RenderableType]:
+    writes = [each for each in writes if each.written or each.source != "initial"] or writes
+    shown = set(sorted(range(len(writes)), key=lambda k: -abs(writes[k].part))[:_ROWS])
+    largest = max(abs(each.part) for each in writes)
+    rows: list[list[str | Text]] = []
+    if rest := [each.part for k, each in enumerate(writes) if k not in shown]:
+        rows.append([f"{len(rest):,} more", "", "", _signed(sum(rest)), _bar(sum(rest), largest), ""])
+    for each in (writes[k] for k in sorted(shown)):
+        tightest = f"{number(each.tightest[1], 3)} at t={each.tightest[0]}" if each.tightest else ""
+        numbers = number(each.written), number(each.kept), _signed(each.part)
+        rows.append([write_label(each), *numbers, _bar(each.part, largest), tightest])
+    rows.append(["sum", "", "", plain(_signed(total), "bold"), "", ""])
+    return [
+        plain("It is the sum of earlier writes, each thinned by the forget gates since:"),
+        grid(rows, ["when", "written", "× kept", "= part", "", "tightest f_gate"]),
+    ]
+
+
+def _drivers(node: Node, timeline: Timeline) -> list[RenderableType]:
+    values, dataset = node.rule.values, timeline.engine.dataset
+    terms = sorted(node.leading_terms(_ROWS), key=lambda term: -abs(term.value))
+    names = dataset.features or (dataset.vocabulary if timeline.engine.network.embedding is None else ())
+    rows: list[list[str | Text]] = []
+    for term in terms:
+        inputs = [each for each in term.sources if each.name == "x" and timeline.schedule(0).lanes[each.lane][0] == 0]
+        column = f" {names[inputs[0].where[1]]!r}" if inputs and inputs[0].where[1] < len(names) else ""
+        label = term_label(timeline, term, node.element) + column
+        factors = _product(term) if len(term.numbers) > 1 else ""
+        rows.append([label, factors, _signed(term.value), _bar(term.value, abs(terms[0].value))])
+    if (rest := len(values) - len(terms)) > 0:
+        rows.append([counted(rest, "smaller term"), "", _signed(values.sum() - sum(term.value for term in terms)), ""])
+    rows.append(["sum", "", plain(_signed(values.sum()), "bold"), ""])
+    return [line("What drives ", (node.element.text, NAME), ":"), grid(rows)]
+
+
+def _chain(chain: list[Node], timeline: Timeline) -> list[Text]:
+    root, birth = chain[0].element, chain[-1]
+    lines = []
+    for k, node in enumerate(chain):
+        if k < _CHAIN_ENDS or k >= len(chain) - _CHAIN_ENDS or len(chain) == 2 * _CHAIN_ENDS + 1:
+            lines.append(_equation(node, _named(timeline, node.element, root, "← " if k else "  "), "  "))
+        elif k == _CHAIN_ENDS:
+            lines.append(plain(f"  ... through {len(chain) - 2 * _CHAIN_ENDS:,} more ...", FAINT))
+    what = "NaN" if np.isnan(birth.value) else "Infinity"
+    lines.append(
+        line((f"{what} born", BAD), f": {birth.element.text}, {position_text(timeline, birth.element.position)}")
+    )
+    if not birth.rule.groups:
+        lines.append(plain(f"  from {birth.rule.note}"))
+    for term in birth.leading_terms(TERMS_FOLLOWED):
+        lines.append(plain(f"  {term_label(timeline, term, birth.element)} = {_product(term)}"))
+    if birth.rule.groups and np.isfinite(birth.rule.values).all() and not np.isnan(birth.value):
+        dtype = timeline.engine.dtype
+        lines.append(plain(f"  The largest number in {dtype} is {float(np.finfo(dtype).max):.5g}."))
+    return [*lines, line("Jump there with: ", (goto_birth(timeline, birth.element), "bold"))]
