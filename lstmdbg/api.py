@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lstmdbg.commands.comparing import compared
 from lstmdbg.commands.result import Result
 from lstmdbg.commands.shell import Shell
 from lstmdbg.views.consoles import show_notices
@@ -28,6 +29,14 @@ class Debugger:
     def eval(self, expression: str) -> Any:
         """The value of any expression; an array comes back as a copy."""
         return self.shell.eval(expression)
+
+    def compare(self, arrays: Any) -> Result:
+        """Check your own tensors, a dict by name or an .npz, against the first iteration, as the command does.
+
+        In a test: `result = dbg.compare({"h": h}); assert result.match, result`.
+        """
+        self.shell.control.reset()
+        return compared(self.shell, arrays)
 
     def repl(self) -> None:
         """Carry on in the REPL; returns when you quit it."""

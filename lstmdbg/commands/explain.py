@@ -15,11 +15,13 @@ from lstmdbg.debugger.view import View
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.explain.flow import CellFlow
 from lstmdbg.explain.flow import flow as follow_gradient
+from lstmdbg.explain.gradcheck import gradcheck as check_gradients
 from lstmdbg.explain.why import Explanation
 from lstmdbg.explain.why import why as explain_element
 from lstmdbg.explain.why.trace import Node
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.views.flow import flow_report
+from lstmdbg.views.gradcheck import gradcheck_report, in_cell
 from lstmdbg.views.why import goto_birth, term_label, why_report, write_label
 
 _DEPTH = re.compile(r"(?:^|\s)depth\s*=\s*(\S*)$")
@@ -125,3 +127,31 @@ def flow(shell: Shell, text: str) -> Result:
 def _flow_data(cell: CellFlow) -> dict[str, Any]:
     data = {name: value for name, value in vars(cell).items() if name != "death"}
     return data | dict(zip(("dies_at", "gate", "cut_at"), cell.death or (None,) * 3, strict=False))
+
+
+@command("Explain", "gradcheck", "[all]", "words")
+def gradcheck(shell: Shell, text: str) -> Result:
+    """Check this iteration's backward pass against finite differences, block by block, in float64.
+
+    It works from any position, and takes in custom activations and edits. A small model has every element checked; a
+    larger one some, and each whole block along random directions, unless you ask for `all`. Edits of gradients are
+    left out of the check, and it shows how far they move each block.
+    `result` has `ok`; `error`, the largest relative one; `sampled`; `wrong`, the blocks that fail; `errors`, `verdicts`
+    and `edit_effects` by block; and `activations`, those of f, i, g, o and c whose derivative is wrong.
+    """
+    if text not in ("", "all"):
+        raise LstmdbgError(f"gradcheck takes `all` or nothing, not {text[:40]!r}")
+    view = shell.session.view()
+    check = check_gradients(view, everything=bool(text))
+    blocks = {in_cell(block.name, block.lane, view.schedule.lanes): block for block in check.blocks}
+    data = {
+        "ok": check.ok,
+        "error": float(np.max([block.worst.error for block in check.blocks])),
+        "sampled": any(block.checked < block.size for block in check.blocks),
+        "wrong": [name for name, block in blocks.items() if block.failed],
+        "errors": {name: block.worst.error for name, block in blocks.items()},
+        "verdicts": {name: block.verdict for name, block in blocks.items()},
+        "edit_effects": {name: block.edit_effect for name, block in blocks.items()},
+        "activations": list(dict.fromkeys(each.gate for each in check.derivatives)),
+    }
+    return Result(gradcheck_report(check, view.schedule.lanes, view.position.iteration), data)

@@ -1,0 +1,144 @@
+"""Slips that leave the forward pass right.
+
+The backward pass finds its cache under the tape's attributes, so pointing one at another array gives it a faulty cache.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from lstmdbg.explain.compare.hypothesis import Hypothesis, with_activations
+from lstmdbg.explain.trial import Trial, entering_only_at
+from lstmdbg.model import access
+from lstmdbg.model.activations import Activation
+from lstmdbg.model.iteration import Iteration, Override
+from lstmdbg.model.tape import CellTape
+
+_CACHED = (
+    "hx",
+    "z",
+    "z_g",
+    "z_peep",
+    "gates",
+    "f_gate",
+    "i_gate",
+    "g_gate",
+    "o_gate",
+    "c_prev",
+    "c",
+    "c_act",
+    "h_cell",
+)
+_SLOPES = {"fio": "the gates", "g": "g", "c": "c"}
+
+
+def backward_slips(trial: Trial) -> Iterator[Hypothesis]:
+    schedule, last = trial.schedule, trial.dataset.steps - 1
+
+    def in_cells(op: str, step: int, change: Callable[[CellTape], None]) -> list[Override]:
+        lanes = range(len(schedule.lanes))
+        return [Override(schedule.index_of(op, lane, step), partial(_in_cell, change, lane)) for lane in lanes]
+
+    for step, weights, biases in product((0, last), (True, False), (True, False)):
+        if weights or biases:
+            what = " and ".join(["dW"] * weights + ["db"] * biases)
+            words = f"{what} {'are' if weights and biases else 'is'} assigned at each step, not added to"
+            overwritten = in_cells("dh_prev", 0, partial(_keep_one_step, step, weights, biases))
+            yield Hypothesis("gradient-not-accumulated", words, overwritten)
+            yield Hypothesis("gradient-not-accumulated", words, [*overwritten, _head_from_step(trial, step)])
+
+    for groups in (("fio", "g", "c"), ("fio", "g"), ("fio",), ("g", "c"), ("g",), ("c",), ("fio", "c")):
+        network = with_activations(trial, "".join(groups), _applied_twice)
+        words = f"for {', '.join(_SLOPES[each] for each in groups)} the derivative is taken at the activated value, not at z"
+        yield Hypothesis("derivative-of-activated", words, network=network)
+
+    stale_c, stale_h = in_cells("h", last, _stale_c), in_cells("h", last, _stale_h)
+    yield Hypothesis("stale-c-prev", "the cache holds the new c as c_prev", stale_c)
+    yield Hypothesis("stale-h-prev", "the cache holds the new h as h_prev", stale_h)
+    yield Hypothesis("stale-c-prev", "the cache holds the new c as c_prev, and the new h as h_prev", stale_c + stale_h)
+
+    words, last_cache = "every backward step reads the last step's cache", in_cells("dy_pred", 0, _last_cache)
+    yield Hypothesis("last-cache-only", words, last_cache)
+    yield Hypothesis("last-cache-only", words, last_cache + in_cells("dy_pred", 0, _last_h))
+
+    yield from _last_loss_only(trial)
+    for names, zeroed in product(("c", "h", "hc"), (False, True)):
+        words = f"{' and '.join(f'd{name}_prev' for name in names)} {'is' if len(names) == 1 else 'are'} not handed to the earlier step"
+        frames = product(names, range(len(schedule.lanes)), range(last + 1))
+        yield Hypothesis("carry-dropped", words, [_dropped_carry(trial, *frame, zeroed) for frame in frames])
+
+
+def _in_cell(change: Callable[[CellTape], None], lane: int, run: Iteration) -> None:
+    change(run.tape.cells[lane])
+
+
+def _keep_one_step(step: int, weights: bool, biases: bool, tape: CellTape) -> None:
+    columns = np.where(np.arange(tape.hx.shape[1]) < tape.cell.W.shape[1], weights, biases)
+    tape.hx = np.where((np.arange(tape.steps) != step)[:, None, None] & columns[:, None], 0, tape.hx)
+
+
+def _keep_loss_at(times: object, run: Iteration) -> None:
+    """Zero dy_pred but at one t of each sample."""
+    others = np.arange(run.schedule.steps)[:, None] != np.reshape(np.asarray(times), (-1, 1, 1))
+    dy = run.head.dy_pred
+    access.write(run, "dy_pred", 0, 0, run.done, np.broadcast_to(others, dy.shape), np.zeros_like(dy))
+
+
+def _head_from_step(trial: Trial, step: int) -> Override:
+    def again(run: Iteration) -> None:
+        if run.head.all_steps:
+            _keep_loss_at(step, run)
+            run.head.backward(run.parameters, run.gradients)
+
+    return Override(trial.schedule.index_of("dW", len(trial.network.cells) - 1), again)
+
+
+def _applied_twice(activation: Activation) -> Activation:
+    return Activation(activation.name, activation.apply, lambda _, y, out: activation.slope(y, activation(y), out))
+
+
+def _stale_c(tape: CellTape) -> None:
+    tape.c_prev = tape.c
+
+
+def _stale_h(tape: CellTape) -> None:
+    tape.hx = tape.hx.copy()
+    tape.h_prev = tape.hx[:, : tape.cell.outputs]
+    tape.h_prev[...] = tape.h
+
+
+def _last_cache(tape: CellTape) -> None:
+    for name in _CACHED:
+        setattr(tape, name, np.broadcast_to(getattr(tape, name)[-1].copy(), getattr(tape, name).shape))
+
+
+def _last_h(tape: CellTape) -> None:
+    tape.h[:-1] = tape.h[-1]
+
+
+def _last_loss_only(trial: Trial) -> Iterator[Hypothesis]:
+    if trial.network.readout != "all":
+        return
+    schedule, mask, words = trial.schedule, trial.dataset.mask, "only the last step's loss gradient enters"
+    last = np.array(schedule.steps - 1) - (0 if mask is None else mask[:, ::-1].argmax(axis=1))
+    yield Hypothesis("last-loss-only", words, [Override(schedule.index_of("dy_pred"), partial(_keep_loss_at, last))])
+    # Or the head still learns from every step, and only the cell's share is lost.
+    if len(top := trial.network.layers[-1].cells) == 1 and not top[0].reverse:
+        yield Hypothesis("last-loss-only", words, [entering_only_at(schedule, len(schedule.lanes) - 1, last)])
+
+
+def _dropped_carry(trial: Trial, name: str, lane: int, step: int, zeroed: bool) -> Override:
+    """The dc_prev or dh_prev of a real step is 0, or is computed and then taken out of the sum that it went into."""
+
+    def drop(run: Iteration) -> None:
+        tape = run.tape.cells[lane]
+        carry = getattr(tape, f"d{name}_prev")[step]
+        if zeroed:
+            carry[:, tape.mask[step]] = 0
+        elif step:
+            getattr(tape, f"d{name}")[step - 1] -= carry * tape.mask[step]
+
+    op, at = (f"d{name}_prev", step) if zeroed else (f"d{name}", max(step - 1, 0))
+    return Override(trial.schedule.index_of(op, lane, at), drop)

@@ -1,0 +1,193 @@
+"""Slips that change the forward pass: weights laid out another way, biases, activations and state."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import permutations, product
+
+import numpy as np
+
+from lstmdbg.explain.compare.hypothesis import Hypothesis, with_activations
+from lstmdbg.explain.trial import Trial
+from lstmdbg.model.activations import ACTIVATIONS
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.iteration import Iteration, Override
+from lstmdbg.model.network import GATES, Cell, reorder
+from lstmdbg.model.parameters import STORED_GATES, gate_rows
+from lstmdbg.model.schedule import START
+
+Change = Callable[[Array, Cell], object]
+"""Rewrites, in place, a cell's weights with their biases as last columns."""
+
+_GATE_ACTIVATIONS = {
+    "sigmoid": "the sigmoid",
+    "hard_sigmoid": "the hard sigmoid x/6 + 0.5 (Keras 3, PyTorch)",
+    "hard_sigmoid_keras2": "the hard sigmoid 0.2x + 0.5 (Keras 2, ONNX)",
+}
+_LONGEST_CHUNK_TRIED = 64  # longer ones are tried if they divide the sequence or end where the numbers part
+
+
+def forward_slips(trial: Trial) -> Iterator[Hypothesis]:
+    for amount, words in ((1, "1 is added to the forget gate's bias"), (-1, "the forget gate's bias lacks a 1")):
+        yield Hypothesis("forget-bias", words, _forget_bias(trial, amount))
+    yield from _biases(trial)
+    for name, words in _GATE_ACTIVATIONS.items():
+        network = with_activations(trial, "fio", lambda _, name=name: ACTIVATIONS[name])  # type: ignore[misc]
+        yield Hypothesis("gate-activation", f"the gates use {words}", network=network)
+    for way, words in ((-1, "the weights are applied to [x, h_prev]"), (1, "weights for [x, h_prev] meet [h_prev, x]")):
+        yield from _rearranged(
+            trial, "concat-order", words, partial(_roll, way), "the columns of dW are for [x, h_prev]"
+        )
+    yield from _transposed(trial)
+    yield from _gate_orders(trial)
+
+
+def _weights(change: Change, after: int = START) -> Override:
+    return Override(
+        after, lambda run: [change(run.parameters["W", k], cell) for k, cell in enumerate(run.network.cells)]
+    )
+
+
+def _forget_bias(trial: Trial, amount: float) -> list[Override]:
+    def add(lane: int, step: int, run: Iteration) -> None:
+        run.tape.cells[lane].z_f[step] += amount
+
+    frames = product(range(len(trial.network.cells)), range(trial.dataset.steps))
+    return [Override(trial.schedule.index_of("z", *frame), partial(add, *frame)) for frame in frames]
+
+
+def _biases(trial: Trial) -> Iterator[Hypothesis]:
+    def scaled(which: slice, factor: float) -> list[Override]:
+        def scale(W: Array, cell: Cell) -> None:
+            W[:, cell.W.shape[1] :][:, which] *= factor
+
+        return [_weights(scale)]
+
+    yield Hypothesis("bias-dropped", "the gates' biases are left out", scaled(slice(None), 0))
+    yield Hypothesis("bias-doubled", "the gates' biases are added twice", scaled(slice(None), 2))
+    if any(len(cell.biases) > 1 for cell in trial.network.cells):
+        for k, name in enumerate(("the input bias (bias_ih)", "the recurrent bias (bias_hh)")):
+            yield Hypothesis("bias-dropped", f"{name} is left out; both must be added", scaled(slice(k, k + 1), 0))
+            yield Hypothesis("bias-doubled", f"{name} is added twice", scaled(slice(k, k + 1), 2))
+
+
+def _rearranged(trial: Trial, cause: str, words: str, change: Change, only_gradients: str) -> Iterator[Hypothesis]:
+    """Their dW may be laid out as they use the weights or as they store them; or it alone may be laid out wrongly."""
+
+    def put_back(dW: Array, cell: Cell) -> None:
+        places = np.arange(dW.size).reshape(dW.shape)
+        change(places, cell)
+        dW.flat[places] = dW.copy()
+
+    def change_gradient(each: Change, lane: int, run: Iteration) -> None:
+        each(run.gradients["W", lane], run.network.cells[lane])
+
+    def gradients(each: Change) -> list[Override]:
+        lanes = range(len(trial.network.cells))
+        return [Override(trial.schedule.index_of("dW", lane), partial(change_gradient, each, lane)) for lane in lanes]
+
+    yield Hypothesis(cause, words, [_weights(change)])
+    if trial.engine.has_backward:
+        yield Hypothesis(cause, words, [_weights(change), *gradients(put_back)])
+        yield Hypothesis(cause, only_gradients, gradients(change))
+
+
+def _roll(way: int, W: Array, cell: Cell) -> None:
+    width = cell.W.shape[1]
+    W[:, :width] = np.roll(W[:, :width], way * cell.inputs, axis=1)
+
+
+def _transposed(trial: Trial) -> Iterator[Hypothesis]:
+    def transpose(sides: tuple[str, ...], gates: str, W: Array, cell: Cell) -> None:
+        columns = {"recurrent": slice(cell.outputs), "input": slice(cell.outputs, cell.W.shape[1])}
+        for side, gate in product(sides, gates):
+            if (block := W[gate_rows(gate, cell.hidden), columns[side]]).shape == (cell.hidden, cell.hidden):
+                block[...] = block.T.copy()
+
+    def transpose_head(run: Iteration) -> None:
+        run.parameters["W_out", 0][...] = run.parameters["W_out", 0].T.copy()
+
+    cause = "transposed-weights"
+    for sides, gates in product([("recurrent",), ("input",), ("recurrent", "input")], [GATES, *GATES]):
+        blocks = f"the {' and '.join(sides)} block of {'each gate' if gates == GATES else 'W_' + gates}"
+        change = partial(transpose, sides, gates)
+        yield from _rearranged(
+            trial, cause, f"{blocks} is transposed", change, f"the gradient of {blocks} is transposed"
+        )
+    if trial.engine.has_backward:
+        change = partial(transpose, ("recurrent",), GATES)
+        yield Hypothesis(
+            cause, "dh_prev uses W_h, not its transpose", [_weights(change, trial.schedule.index_of("dy_pred"))]
+        )
+    if (W_out := trial.network.W_out) is not None and W_out.shape == W_out.T.shape:
+        yield Hypothesis(cause, "W_out is transposed", [Override(START, transpose_head)])
+
+
+def _gate_orders(trial: Trial) -> Iterator[Hypothesis]:
+    def take(order: str, weights: bool, biases: bool, W: Array, cell: Cell) -> None:
+        """Each gate gets the block of the gate that stands under it in `order`."""
+        columns = np.where(np.arange(W.shape[1]) < cell.W.shape[1], weights, biases)
+        sources = "".join(order[GATES.index(gate)] for gate in STORED_GATES)
+        W[:, columns] = reorder(W[:, columns], STORED_GATES, sources)
+
+    orders = ["".join(order) for order in permutations(GATES)][1:]
+    for (what, *parts), order in product(
+        [("block", True, True), ("weights", True, False), ("bias", False, True)], orders
+    ):
+        pairs = [
+            f"{gate} gets the {what} of {source}" for gate, source in zip(GATES, order, strict=True) if gate != source
+        ]
+        stacked = f"the blocks are stacked in the order {', '.join(order)}; here it is {', '.join(GATES)}"
+        for hypothesis in _rearranged(trial, "gate-order", ", ".join(pairs), partial(take, order, *parts), stacked):
+            yield hypothesis
+            if all(parts):
+                yield Hypothesis("gate-order", hypothesis.words, hypothesis.changes, stacking=order)
+        if all(parts) and not trial.engine.has_backward:
+            yield Hypothesis("gate-order", stacked, stacking=order)
+
+
+def state_resets(trial: Trial, parting: int | None) -> Iterator[Hypothesis]:
+    """`parting` is the step at which the forward passes part, if that is known."""
+    steps, given = trial.dataset.steps, trial.dataset.h0 is not None or trial.dataset.c0 is not None
+    chunks = [n for n in range(1, steps) if n <= _LONGEST_CHUNK_TRIED or steps % n == 0 or n == parting]
+    if given:
+        yield Hypothesis("state-reset", "the initial state is ignored", _resets(trial, "hc", range(1), False))
+    for chunk, names, first in product(chunks, ("hc", "h", "c"), range(1 + given)):
+        when = "every step" if chunk == 1 else f"each chunk of {chunk} steps"
+        words = f"{'h and c are' if names == 'hc' else names + ' is'} cleared before {when}"
+        for cuts_gradient in (True, False)[: 1 + trial.engine.has_backward]:
+            cleared = range(0 if first else chunk, steps, chunk)
+            yield Hypothesis("state-reset", words, _resets(trial, names, cleared, cuts_gradient))
+
+
+def _resets(trial: Trial, names: str, cleared: range, cuts_gradient: bool) -> list[Override]:
+    """A step's h_prev is the slot of the h before it, so that is put back once the step has read it."""
+    schedule, changes, kept = trial.schedule, [], dict[str, Array]()
+
+    def clear(lane: int, step: int, run: Iteration) -> None:
+        for name in names:
+            slot = getattr(run.tape.cells[lane], f"{name}_prev")[step]
+            kept[name], slot[...] = slot.copy(), 0
+
+    def put_back(lane: int, step: int, run: Iteration) -> None:
+        for name in names:
+            getattr(run.tape.cells[lane], f"{name}_prev")[step] = kept[name]
+
+    def cache(lane: int, run: Iteration) -> None:
+        tape = run.tape.cells[lane]
+        tape.hx, tape.c_prev = tape.hx.copy(), tape.c_prev.copy()
+        tape.h_prev = tape.hx[:, : tape.cell.outputs]
+        for name in names:
+            getattr(tape, f"{name}_prev")[cleared] = 0
+
+    def cut(lane: int, step: int, run: Iteration) -> None:
+        for name in names:
+            getattr(run.tape.cells[lane], f"d{name}_prev")[step] = 0
+
+    for lane in range(len(schedule.lanes)):
+        for step in cleared:
+            changes.append(Override(schedule.index_of("x", lane, step), partial(clear, lane, step)))
+            changes.append(Override(schedule.index_of("h", lane, step), partial(put_back, lane, step)))
+            if cuts_gradient and trial.engine.has_backward:
+                changes.append(Override(schedule.index_of("dh_prev", lane, step), partial(cut, lane, step)))
+        changes.append(Override(schedule.index_of("h", lane, schedule.steps - 1), partial(cache, lane)))
+    return changes

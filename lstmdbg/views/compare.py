@@ -1,0 +1,65 @@
+"""Someone else's tensors beside ours."""
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from lstmdbg.explain.compare import TOLERANCES, Comparison, Row
+from lstmdbg.views.gradcheck import Lanes
+from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, counted, grid, line, number, plain
+
+
+def row_name(row: Row, rows: list[Row], lanes: Lanes) -> str:
+    """An array that holds both directions has a row for each."""
+    shared = sum(each.given.key == row.given.key for each in rows) > 1
+    return row.given.key + f" ({lanes[row.given.lane][1]})" * shared
+
+
+def compare_report(found: Comparison, lanes: Lanes) -> Group:
+    rows: list[list[str | Text]] = []
+    for row in found.rows:
+        since = "" if row.gap is None or row.gap.t is None else f" from t={row.gap.t}"
+        verdict = plain(f"differs{since}", BAD) if row.gap else plain("matches", GOOD)
+        rows.append([plain(row_name(row, found.rows, lanes), NAME), number(row.largest, 2), _share(row.error), verdict])
+    parts: list[RenderableType] = [
+        plain(f"Your tensors against the first iteration, to the precision of {found.precision}", "bold"),
+        grid(rows, ["tensor", "largest difference", "relative", ""]),
+        *(plain(note, FAINT) for note in found.notes),
+    ]
+    if (first := found.first) is None or (gap := first.gap) is None:
+        return Group(*parts, plain("Everything matches.", GOOD))
+    place = row_name(first, found.rows, lanes) + (f" at t={gap.t}" if gap.t is not None else "")
+    element = f"{list(gap.element)} is " if gap.element else ""
+    digits = 6 if abs(gap.theirs - gap.ours) > 1e-5 * abs(gap.ours) else 12
+    parts.append(line(("First difference: ", BAD), place))
+    parts.append(plain(f"  {element}{number(gap.theirs, digits)} in yours and {number(gap.ours, digits)} here."))
+    return Group(*parts, *(_causes(found) if found.causes else _no_cause(found)))
+
+
+def _share(error: float) -> str:
+    return f"{error:.1%}" if 1e-3 <= error < 100 else number(error, 2)
+
+
+def _causes(found: Comparison) -> list[Text]:
+    best, *others = found.causes
+    lines = [line(("Cause: ", BAD), (best.cause, "bold")), plain(f"  {best.words}.")]
+    lines.append(plain("  Run with this slip, the engine reproduces all your tensors."))
+    if others:
+        lines.append(plain("These reproduce them too; give more tensors to tell them apart:", WARN))
+    return lines + [plain(f"  {each.cause}: {each.words}.") for each in others]
+
+
+def _no_cause(found: Comparison) -> list[Text]:
+    lines = [plain(f"No known slip reproduces your numbers ({counted(found.tried, 'cause')} tried).", WARN)]
+    if found.factor is not None:
+        lines.append(
+            plain(
+                f"All that differs is {number(found.factor, 6)} times ours. Is your loss summed where ours is a mean,"
+            )
+        )
+        lines.append(plain("or the reverse? mse is the mean of the squares, and sse half their sum."))
+    elif found.precision.itemsize == 8 and max(row.error for row in found.rows) < TOLERANCES[4]:
+        lines.append(plain("The differences are as small as float32's rounding. If part of your code runs"))
+        lines.append(plain("in float32, save the arrays as float32."))
+    else:
+        lines.append(plain("Give the tensors that feed it too, to narrow it down to one op."))
+    return lines
