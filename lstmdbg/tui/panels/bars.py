@@ -1,0 +1,88 @@
+"""The single lines around the views: the header, the tabs and the footer."""
+
+from collections.abc import Hashable
+
+from lstmdbg.debugger.records import STANDARD
+from lstmdbg.tui.keys import BACK, MOVES
+from lstmdbg.tui.look import ACCENT, BAR, KEY
+from lstmdbg.tui.panels.panel import Panel
+from lstmdbg.views.charts.rows import Row, Span, spread, width_of
+from lstmdbg.views.position import position_text
+from lstmdbg.views.text import FAINT, WARN, number
+
+
+def on_bar(row: Row) -> Row:
+    return [Span(text, style if " on " in style else f"{style} {BAR}", action) for text, style, action in row]
+
+
+class Header(Panel):
+    live = True
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        left, right = self._progress() if self.scene.busy else self._position()
+        name = [Span(" lstmdbg ", f"{ACCENT} reverse")] * (width_of(left + right) + 9 < width)
+        return [on_bar(spread([*name, *left], right, width))]
+
+    def _position(self) -> tuple[Row, Row]:
+        view, session = self.scene.view, self.scene.session
+        right = [Span(f"branch {session.branch.number}  ", WARN, ("show", "breaks"))] * (len(session.branches) > 1)
+        if view.has("loss"):
+            right.append(Span(f"loss {number(view.tensor('loss'))} ", "", ("show", "loss")))
+        elif view.engine.has_backward and (count := view.position.iteration):
+            last = self.scene.remembered(
+                "last loss", lambda: session.player.records.column(STANDARD, 0, view.timeline, count)[0][-1]
+            )
+            right.append(Span(f"last loss {number(last)} ", FAINT, ("show", "loss")))
+        return [Span(f" {position_text(view.timeline, view.position)}", "bold")], right
+
+    def _progress(self) -> tuple[Row, Row]:
+        progress, loss = self.scene.shell.control.progress, self.scene.shell.control.loss
+        doing = f"{progress.activity} {progress.done:,} of {progress.total:,}" if progress else "working"
+        left = [Span(f" {doing}", f"bold {WARN}"), Span("" if loss is None else f"  loss {number(loss)}")]
+        return left, [Span("Esc", KEY, ("escape",)), Span(" stops ", "", ("escape",))]
+
+
+class Tabs(Panel):
+    live = True
+    names: tuple[str, ...] = ()
+    current = ""
+
+    def subject(self) -> Hashable:
+        return self.names, self.current
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        names = list(self.names)
+        while (
+            self.current in names[1:] and sum(len(name) + 1 for name in names[: names.index(self.current) + 1]) > width
+        ):
+            names.pop(0)
+        pad = " " * (sum(len(name) + 2 for name in names) <= width)
+        row = [
+            Span(f" {name.title()}{pad}", f"{ACCENT} reverse" if name == self.current else "", ("show", name))
+            for name in names
+        ]
+        return [on_bar(spread(row, [Span("F2", KEY, ("turn", 1)), Span(" next view ", FAINT, ("turn", 1))], width))]
+
+
+class Footer(Panel):
+    def subject(self) -> Hashable:
+        return None
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        moves = [(f"F{5 + n}", forward.action[1], forward.action) for n, (forward, _) in enumerate(MOVES)]
+        rewinds = [(f"⇧F{5 + n}", back.action[1], back.action) for n, (_, back) in enumerate(MOVES)]
+        back, rewind = ("F4", "back", BACK.action), ("+⇧", "reverse", MOVES[-1][1].action)
+        help_, quit_ = ("F1", "help", ("help",)), ("^q", "quit", ("quit_now",))
+        more = [("F3", "theme", ("toggle_dark",)), ("^p", "palette", ("command_palette",))]
+        choices = (
+            ([back, *(key for pair in zip(moves, rewinds, strict=True) for key in pair), *more, help_, quit_], "  "),
+            ([back, *moves, rewind, ("F2", "view", ("turn", 1)), more[1], help_, quit_], "  "),
+            ([back, *moves, rewind, help_, quit_], " "),
+        )
+        for keys, gap in choices:
+            row = [
+                span for key, text, does in keys for span in (Span(gap + key, KEY, does), Span(f" {text}", "", does))
+            ]
+            if width_of(row) <= width:
+                break
+        return [on_bar(spread(row, [], width))]

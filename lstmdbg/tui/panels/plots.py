@@ -1,0 +1,174 @@
+"""Loss, prediction, gradient flow and gate saturation."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from lstmdbg.debugger.records import standard_column
+from lstmdbg.debugger.view import View
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import GATES
+from lstmdbg.tui.look import ACCENT
+from lstmdbg.tui.panels.panel import Panel, offer, paragraph
+from lstmdbg.tui.panels.tensor_views import Picker
+from lstmdbg.views.charts.lines import Series, line_plot
+from lstmdbg.views.charts.recorded import finished, overlaid, recorded
+from lstmdbg.views.charts.rows import Row, Span
+from lstmdbg.views.text import FAINT
+
+_MARGIN = 0.05
+_FORWARD_ONLY = "Without targets the run is forward only: it has no loss and no gradients."
+
+
+def _waiting(text: str, width: int, *offers: Row) -> list[Row]:
+    return [[], *paragraph(text, width - 1, FAINT, " "), [], *offers]
+
+
+_FINISH = offer("F6", "finish the phase", ("move", "finish"))
+
+
+class Loss(Panel):
+    live = True
+
+    def subject(self) -> Hashable:
+        session = self.scene.session
+        branches = tuple((branch.timeline, finished(branch)) for branch in session.branches)
+        return branches, session.branch.number, self.scene.view.position.iteration, self._running()
+
+    def _running(self) -> int:
+        progress = self.scene.shell.control.progress if self.scene.busy else None
+        if progress and progress.activity == "replaying":  # it counts from a keyframe, at the frontier or before it
+            return min(self.scene.view.timeline.length, finished(self.scene.session.branch) + progress.done)
+        return progress.done if progress and progress.activity == "running" else 0
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        title, view = self.title("Loss", width), self.scene.view
+        if not view.engine.has_backward:
+            return [title, *_waiting(_FORWARD_ONLY, width)]
+        series = overlaid(self.scene.session, 0, "loss", self._running())
+        if not any(len(each.y) for each in series):
+            train = offer("F5", "train; Esc stops", ("move", "continue"))
+            return [title, *_waiting("The curve starts when the first iteration ends.", width, train)]
+        cursor = None if self.scene.busy else view.position.iteration
+        return [title, *line_plot(series, "iteration", width, height - 1, self.scene.ink, cursor=cursor)]
+
+
+class Predict(Picker):
+    hints = "s sample · ↑↓ output"
+    BINDINGS = (("up", "output(-1)"), ("down", "output(1)"))  # type: ignore[assignment]
+    _output = 0
+
+    def subject(self) -> Hashable:
+        return self.scene.moment, self.scene.view.has("y_pred"), self.scene.sample, self._output
+
+    def action_output(self, by: int) -> None:
+        self._output += by
+        self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        view, network = self.scene.view, self.scene.view.engine.network
+        output, over_time = self._output % network.outputs, network.readout == "all"
+        arrays = {name: view.tensor(name) for name in ("y_pred", "y_true") if view.has(name)}
+        classes = "y_true" in arrays and arrays["y_true"].ndim == 1 + over_time
+        series = []
+        for name, array in arrays.items():
+            array = array[self.scene.sample] if over_time else array
+            if classes:
+                array = array.argmax(axis=-1) if name == "y_pred" else array
+            series.append(
+                Series({"y_pred": "prediction", "y_true": "target"}[name], array if classes else array[:, output])
+            )
+        names = view.engine.dataset.target_names
+        what = (
+            "likeliest class"
+            if classes
+            else names[output]
+            if output < len(names)
+            else f"output {output}" * (network.outputs > 1)
+        )
+        note = " ".join(filter(None, [what, f"sample {self.scene.sample}" * (over_time and self.scene.batch > 1)]))
+        title = self.title("Prediction", width, note)
+        if "y_pred" not in arrays:
+            if not series:
+                return [title, *_waiting("The prediction comes at the end of the forward pass.", width, _FINISH)]
+            series.insert(0, Series("prediction (not yet)", np.zeros(0)))
+        return [title, *line_plot(series, "t" if over_time else "sample", width, height - 1, self.scene.ink, log=False)]
+
+
+class Flow(Picker):
+    def subject(self) -> Hashable:
+        view = self.scene.picked
+        return self.scene.moment, view.place.lane, self.scene.sample, view.computed_times("dc")
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        view = self.scene.picked
+        title, times = self.title("Gradient flow", width, self.scene.where(view)), view.computed_times("dc")
+        if not view.engine.has_backward:
+            return [title, *_waiting(_FORWARD_ONLY, width, offer("flow", "seeds a gradient", ("run", "flow")))]
+        if not times:
+            text = "The size of dc and dh at each step appears here as the backward pass runs."
+            return [title, *_waiting(text, width, _FINISH)]
+        series = [Series(f"|{name}|", self._sizes(view, name, times), np.array(times)) for name in ("dc", "dh")]
+        steps = 0, view.schedule.steps - 1
+        return [title, *line_plot(series, "t", width, height - 1, self.scene.ink, log=True, x_range=steps)]
+
+    def _sizes(self, view: View, name: str, times: range) -> Array:
+        skipped = times.start - view.computed_times(name).start
+        values = view.sequence(name)[self.scene.sample, skipped : skipped + len(times)].astype(float)
+        return np.sqrt(np.einsum("tu,tu->t", values, values))
+
+
+class Gates(Picker):
+    """How many gate values are stuck at an end of their range, where no gradient passes."""
+
+    def subject(self) -> Hashable:
+        view = self.scene.picked
+        return self.scene.moment, view.place.lane, self.scene.sample, view.computed_times("o_gate")
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        view = self.scene.picked
+        key = [Span("▓ low ", "blue"), Span("░ free ", FAINT), Span("█ high", "yellow")]
+        title = self.title("Gate saturation", width, self.scene.where(view), key)
+        if not (times := view.computed_times("o_gate")):
+            step = offer("F7", "run one time step", ("move", "next"))
+            return [title, *_waiting("No gate is computed yet in this iteration.", width, step)]
+        rows, series = [title], []
+        for gate in GATES:
+            name = f"{gate}_gate"
+            skipped = times.start - view.computed_times(name).start
+            values = view.sequence(name)[self.scene.sample, skipped : skipped + len(times)]
+            low, high = values < _MARGIN - (gate == "g"), values > 1 - _MARGIN
+            rows.append(_stacked(name, float(low.mean()), float(high.mean()), width))
+            series.append(Series(name, 100 * (low | high).mean(axis=1), np.array(times)))
+        room, ink = height - len(rows), self.scene.ink
+        means = self._means(view) if room >= 20 else []
+        tall = room // 2 if means else room
+        rows += line_plot(
+            series,
+            "% saturated at t",
+            width,
+            tall,
+            ink,
+            log=False,
+            x_range=(0, view.schedule.steps - 1),
+            y_range=(0, 100),
+        )
+        if means:
+            rows += [
+                self.title("Gate means", width),
+                *line_plot(means, "iteration", width, room - tall - 1, ink, log=False),
+            ]
+        return rows
+
+    def _means(self, view: View) -> list[Series]:
+        session = self.scene.session
+        columns = {f"{gate}_gate": standard_column(f"{gate}_gate.mean()", view.place.lane) for gate in GATES}
+        means = [recorded(session, session.branch, column or 0, name) for name, column in columns.items()]
+        return means if len(means[0].y) > 1 else []
+
+
+def _stacked(name: str, low: float, high: float, width: int) -> Row:
+    room = max(0, width - 29)
+    left, right = round(low * room), round(high * room)
+    bars = [Span("▓" * left, "blue"), Span("░" * (room - left - right), FAINT), Span("█" * right, "yellow")]
+    return [Span(f" {name} ", ACCENT), *bars, Span(f" {low:4.0%} low {high:4.0%} high")]

@@ -1,0 +1,90 @@
+"""Every tensor at the cursor, with its shape, statistics and health."""
+
+from functools import partial
+
+import numpy as np
+
+from lstmdbg.debugger.view import View
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.tui.look import ACCENT, KEY
+from lstmdbg.tui.panels.panel import ListPanel
+from lstmdbg.tui.panels.tensor_views import Picker
+from lstmdbg.tui.sheet import patches
+from lstmdbg.views.charts.rows import Row, Span, short
+from lstmdbg.views.charts.scales import ALARM, kind_of
+from lstmdbg.views.text import FAINT, WARN
+
+_MARGIN, _TINY, _HUGE = 0.05, 1e-8, 1e4
+
+
+def health(name: str, values: Array, low: float, high: float) -> Span:
+    """`low` and `high` are NaN if any value is."""
+    largest = max(abs(low), abs(high))
+    if not np.isfinite([low, high]).all():
+        return Span("NaN" if low != low else "∞", ALARM)
+    if largest > _HUGE and name != "tokens":
+        return Span("huge", WARN)
+    if kind_of(name) == "log" and largest < _TINY:
+        return Span("tiny" if largest else "zero", WARN)
+    floor = 0 if kind_of(name) == "gate" else -1
+    if name.endswith("_gate") and name[0] != "d" and (low < floor + _MARGIN or high > 1 - _MARGIN):
+        share = np.count_nonzero((values < floor + _MARGIN) | (values > 1 - _MARGIN)) / values.size
+        return Span(f"sat {share:.0%}", WARN if share > 0.5 else FAINT)
+    return Span("")
+
+
+class TensorList(ListPanel, Picker):
+    hints = "↑↓ pick · Enter heat map · l layer · d direction"
+    BINDINGS = Picker.BINDINGS  # Textual inherits them from one base only
+
+    def names(self) -> list[str]:
+        lane = self.scene.picked.place.lane
+        return self.scene.remembered(("names", lane), partial(names_in, self.scene.view.engine, lane))
+
+    def count(self) -> int:
+        return len(self.names())
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        scene, view, names = self.scene, self.scene.picked, self.names()
+        self.index = names.index(scene.name) if scene.name in names else 0
+        shown = self.window(max(1, height - 2))
+        part = [Span(f"{shown[0] + 1}–{shown[-1] + 1} of {len(names)}", FAINT)]
+        header = f" {'':9}{'shape':11}{'min':>9}{'mean':>9}{'max':>9}"
+        rows = [self.title("Tensors", width, scene.where(view, False), part), [Span(header, FAINT)]]
+        for number in shown:
+            name = names[number]
+            step = view.place.step if TENSORS[name].kind == "frame" and view.has(name) else view.has(name) - 2
+            key = "listed", name, view.place.lane, step, number == self.index, width
+            rows.append(scene.remembered(key, partial(self._row, view, name, number, width)))
+        return rows
+
+    def _row(self, view: View, name: str, number: int, width: int) -> Row:
+        row = [Span(f"{name:9}", FAINT), Span("not computed yet".ljust(46), FAINT)]
+        if view.has(name):
+            values = np.asarray(view.tensor(name))
+            low, mean, high = float(values.min()), float(values.mean(dtype=float)), float(values.max())
+            shape = "×".join(map(str, values.shape)) or "scalar"
+            mark = health(name, values, low, high)
+            if mark.style != ALARM and self._is_edited(view, name):
+                mark = Span("edited", KEY)
+            numbers = "".join(f"{short(each):>9}" for each in (low, mean, high))
+            row = [Span(f"{name:9}", ACCENT), Span(f"{shape:11}", FAINT), Span(f"{numbers} "), mark]
+            row.append(Span(" " * (7 - len(mark.text))))
+        return self.item(
+            number, row + [Span(f" {TENSORS[name].help}", FAINT)] * (width > 70), width, number == self.index
+        )
+
+    @staticmethod
+    def _is_edited(view: View, name: str) -> bool:
+        if TENSORS[name].kind == "frame":
+            edited = view.edited(name)
+            return edited is not None and bool(edited[:, view.place.t].any())
+        return bool(patches(view, name))
+
+    def action_point(self, number: int) -> None:
+        if not self.scene.busy:
+            self.act(("look_at", self.names()[max(0, min(number, self.count() - 1))]))
+
+    def action_choose(self) -> None:
+        self.act(("show", "heat", True))

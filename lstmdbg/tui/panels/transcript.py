@@ -1,0 +1,101 @@
+"""The commands and what they printed."""
+
+import io
+from collections import deque
+from collections.abc import Hashable, Iterator
+from itertools import islice
+
+from rich.console import Console, Group, RenderableType
+
+from lstmdbg.tui.look import KEY
+from lstmdbg.tui.panels.panel import Panel
+from lstmdbg.tui.scene import Scene
+from lstmdbg.views.charts.rows import Row, Span
+from lstmdbg.views.text import FAINT
+
+_KEPT = 5000
+_MEASURED_ROWS = 300
+
+
+class Entry:
+    """Laid out when it is first seen, and again when the width changes."""
+
+    def __init__(self, renderable: RenderableType) -> None:
+        self._renderable, self._width = renderable, 0
+        self._rows: list[Row] = []
+
+    def rows(self, console: Console, width: int) -> list[Row]:
+        if width != self._width:
+            lines = console.render_lines(self._renderable, console.options.update_width(width), pad=False)
+            self._width, self._rows = width, [[Span(text, str(style or "")) for text, style, _ in row] for row in lines]
+        return self._rows
+
+
+def _flattened(renderable: RenderableType) -> Iterator[RenderableType]:
+    if isinstance(renderable, Group):
+        for part in renderable.renderables:
+            yield from _flattened(part)
+    else:
+        yield renderable
+
+
+class Transcript(Panel):
+    live = True
+
+    def __init__(self, name: str, scene: Scene) -> None:
+        super().__init__(name, scene)
+        self._entries: deque[Entry] = deque(maxlen=_KEPT)
+        self._written = 0
+        self._latest = 0  # how many entries the last result has, while the layout makes room for it
+        self._back: int | None = 0  # rows scrolled up from the end; None is at the start of the last result
+        self._rich = Console(
+            file=io.StringIO(), color_system="truecolor", no_color=scene.ink == "none", markup=False, highlight=False
+        )
+
+    def write(self, renderable: RenderableType, in_full: bool = True) -> None:
+        entries = [Entry(part) for part in _flattened(renderable)]
+        self._entries += entries
+        self._written += 1
+        self._latest, self._back = (len(entries), None) if in_full else (0, 0)
+
+    def shrink(self) -> None:
+        self._latest, self._back = 0, 0
+
+    def wanted(self, width: int) -> int:
+        """The rows that show the last result whole."""
+        return 1 + len(self._last_rows(width, _MEASURED_ROWS, self._latest)) if self._latest else 0
+
+    def _last_rows(self, width: int, count: int, entries: int = _KEPT) -> list[Row]:
+        rows: list[Row] = []
+        for entry in islice(reversed(self._entries), entries):
+            if len(rows) >= count:
+                break
+            rows[:0] = entry.rows(self._rich, max(1, width))
+        return rows
+
+    def subject(self) -> Hashable:
+        return self._written, self._back
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        room = max(1, height - 1)
+        if self._back is None:
+            wanted = self.wanted(width) - 1
+            self._back = max(0, wanted - room) if wanted < _MEASURED_ROWS else 0
+        rows = self._last_rows(width, self._back + room + 1)
+        self._back = back = max(0, min(self._back, len(rows) - room))
+        more = [Span("PgUp ", KEY, ("page", 1))] * (len(rows) > back + room)
+        more += [Span("PgDn", KEY, ("page", -1)), Span(f" {back} more ", FAINT, ("page", -1))] * bool(back)
+        return [self.title("Output", width, right=more)] * (height > 1) + rows[: len(rows) - back][-room:]
+
+    def scroll_by(self, rows: int) -> None:
+        self._back = max(0, (self._back or 0) + rows)
+        self.redraw()
+
+    def action_page(self, by: int) -> None:
+        self.scroll_by(by * max(1, self.area.height - 2))
+
+    def on_mouse_scroll_up(self) -> None:
+        self.scroll_by(2)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.scroll_by(-2)

@@ -1,0 +1,91 @@
+"""Runs one command at a time on a thread, so that the screen stays alive."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+from textual.message_pump import MessagePump
+
+from lstmdbg.commands.result import Result
+from lstmdbg.debugger.control import Interrupted
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.tui.scene import Scene
+from lstmdbg.views.text import BAD, line
+
+# Most commands end within this, and are then painted once, with no progress shown before.
+_PATIENCE_SECONDS = 0.05
+
+
+class Job(NamedTuple):
+    line: str
+    work: Callable[[], Result]
+    quiet: bool = False  # from a key or the mouse: a plain arrival is not worth a line in the transcript
+    then: Callable[[Result], None] | None = None
+
+
+class Runner:
+    def __init__(
+        self, app: MessagePump, scene: Scene, on_slow: Callable[[], None], on_done: Callable[[Job, Result], None]
+    ) -> None:
+        self._app, self._scene, self._on_slow, self._on_done = app, scene, on_slow, on_done
+        self._thread = ThreadPoolExecutor(1, "command")
+        self.current: Job | None = None
+        self.waiting: deque[Job] = deque()
+
+    def submit(self, job: Job) -> None:
+        self.waiting.append(job)
+        self._start_next()
+
+    def stop(self) -> None:
+        self.waiting.clear()
+        if self.current:
+            self._scene.shell.control.cancel()
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.shutdown()
+        self._scene.shell.control.reset()
+
+    def _start_next(self) -> None:
+        while self.waiting and not self.current:
+            self.current = job = self.waiting.popleft()
+            self._scene.busy = True
+            future = self._thread.submit(self._work, job)
+            if wait([future], _PATIENCE_SECONDS).done:
+                self._finish(job, future)
+            else:
+                self._on_slow()
+                future.add_done_callback(lambda done: self._app.call_later(self._finish_late, done))
+
+    def _finish_late(self, future: Future[Result]) -> None:
+        assert self.current
+        self._finish(self.current, future)
+        self._start_next()
+
+    def _finish(self, job: Job, future: Future[Result]) -> None:
+        self._scene.shell.control.reset()  # a stop may have come too late for the command
+        self.current, self._scene.busy = None, False
+        self._on_done(job, future.result())
+
+    def _work(self, job: Job) -> Result:
+        result = _guarded(job.work)
+        settling = _guarded(self._prepare)
+        return settling if settling.data else result
+
+    def _prepare(self) -> Result:
+        """It cannot be stopped: without it there is nothing to draw."""
+        while True:
+            try:
+                self._scene.prepare()
+            except Interrupted:
+                continue
+            return Result()
+
+
+def _guarded(work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except Exception as error:  # no command may end the app
+        message = str(error) if isinstance(error, LstmdbgError) else f"{type(error).__name__}: {error}"
+        return Result(line(("error: ", BAD), message), {"reason": "failed"})

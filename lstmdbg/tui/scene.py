@@ -1,0 +1,100 @@
+"""What the panels draw from: the debugger's state, and what the user has picked to look at."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from lstmdbg.commands.shell import Shell
+from lstmdbg.debugger.session import Session
+from lstmdbg.debugger.view import NotComputed, View
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.tensors import TENSORS
+from lstmdbg.views.charts.rows import Ink
+from lstmdbg.views.text import in_brief
+
+T = TypeVar("T")
+
+_REMEMBERED = 2000
+
+
+class Scene:
+    """While `busy`, a command owns the debugger, and only its progress and records may be read."""
+
+    def __init__(self, shell: Shell) -> None:
+        self.shell = shell
+        self.ink: Ink = "dark"
+        self.busy = False
+        self.displays: dict[str, str] = {}
+        self._memo: dict[Hashable, Any] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        self.session: Session = self.shell.session
+        self.view: View = self.session.view()
+        self.name, self.sample, self.row = "f_gate", 0, 0
+        self.column: int | None = None  # None follows the cursor, and so does a lane of None
+        self.lane: int | None = None
+        self.findings: list[dict[str, Any]] | None = None
+        self.batch = 1
+
+    def prepare(self) -> None:
+        """On the command's thread, whatever may take long: drawing must never replay."""
+        view = self.shell.session.view()
+        view.player.play(view.timeline, *view.position)
+        self.displays = {text: _displayed(view, text) for text in self.shell.displays}
+
+    def catch_up(self) -> None:
+        """After a command."""
+        if self.shell.session is not self.session:
+            self._begin()
+        before, self.view = self.view, self.session.view()
+        if (before.position, before.place.lane) != (self.view.position, self.view.place.lane):
+            self.column = None if TENSORS[self.name].kind == "frame" else self.column
+            self.lane = self.lane if before.place.lane == self.view.place.lane else None
+        self.batch = self.view.run.batch
+        self.sample = min(self.sample, self.batch - 1)
+
+    def show_birth(self) -> None:
+        """Point at the value that stopped the run, if a NaN or an infinity did."""
+        birth = self.session.stop.birth
+        if birth and birth.tensor in TENSORS and birth.element:
+            self.name, self.lane, self.column = birth.tensor, None, None
+            if TENSORS[self.name].kind in ("frame", "once"):
+                self.sample, self.row = birth.element[0], birth.element[-1] if len(birth.element) > 1 else 0
+                self.column = birth.element[1] if len(birth.element) > 2 else None
+            else:
+                self.row, self.column = birth.element[0], birth.element[-1]
+
+    @property
+    def picked(self) -> View:
+        """The cursor's moment, seen from the picked layer and direction."""
+        if self.lane is None:
+            return self.view
+        layer, direction = self.view.schedule.lanes[self.lane]
+        return self.view.at(layer=layer, direction=direction)
+
+    @property
+    def moment(self) -> Hashable:
+        """Within one, a value that has been computed stays as it is."""
+        view = self.view
+        return view.timeline, view.position.iteration, view.place.op if view.place.phase == "update" else ""
+
+    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+        key = self.moment, key
+        if key not in self._memo:
+            if len(self._memo) > _REMEMBERED:
+                self._memo.clear()
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def where(self, view: View, sample: bool = True) -> str:
+        """The layer, direction and sample, of those that there is a choice of."""
+        lanes, place = view.schedule.lanes, view.place
+        parts = [f"layer {place.layer}"] * (lanes[-1][0] > 0) + [place.direction] * (len(lanes) > lanes[-1][0] + 1)
+        return " ".join(parts + [f"sample {self.sample}"] * (sample and self.batch > 1))
+
+
+def _displayed(view: View, text: str) -> str:
+    try:
+        return in_brief(view.eval(text))
+    except LstmdbgError as error:
+        return "not computed yet" if isinstance(error, NotComputed) else str(error)

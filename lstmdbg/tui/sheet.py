@@ -1,0 +1,99 @@
+"""Any tensor as rows and columns, read one visible block at a time."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmdbg.debugger.timeline import Assignment, Patch
+from lstmdbg.debugger.view import View
+from lstmdbg.model import access
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.tensors import TENSORS
+
+
+class Block(NamedTuple):
+    values: Array
+    computed: Array  # for each column
+    edited: Array
+
+
+class Sheet:
+    """One sample's units × time of a frame tensor or a prediction; a parameter as it is."""
+
+    def __init__(self, view: View, name: str, sample: int) -> None:
+        self.view, self.name, self.sample = view, name, sample
+        self.per_frame = TENSORS[name].kind == "frame"
+        self.per_sample = TENSORS[name].kind in ("frame", "once")
+        self.computed = view.computed_times(name) if self.per_frame else range(view.has(name))
+
+    @property
+    def version(self) -> Hashable:
+        """Within a moment, the same version has the same values."""
+        return self.name, self.view.place.lane, self.sample, self.computed
+
+    def measure(self) -> None:
+        """Sets `shape` and `over_time`; only for a tensor of which something is computed."""
+        if self.per_frame:
+            frame = self._frames(self.computed[:1])
+            self.shape, self.over_time, self._axes = (len(frame), self.view.schedule.steps), True, 0
+            return
+        self._whole = np.asarray(self.view.tensor(self.name))
+        self._axes = self._whole.ndim
+        class_ids = self.name == "y_true" and self._axes == 2 and self.view.engine.network.readout == "all"
+        self.over_time = self.per_sample and (self._axes == 3 or class_ids)
+        self.shape = self._laid_out(self._whole).shape  # type: ignore[assignment]
+        self.computed = range(self.shape[1])
+
+    def block(self, rows: range, columns: range) -> Block:
+        values, edited = np.zeros((len(rows), len(columns))), np.zeros((len(rows), len(columns)), bool)
+        computed = np.zeros(len(columns), bool)
+        times = range(max(columns.start, self.computed.start), min(columns.stop, self.computed.stop))
+        if times:
+            inside, down = slice(times.start - columns.start, times.stop - columns.start), slice(rows.start, rows.stop)
+            across = slice(times.start, times.stop)
+            computed[inside] = True
+            values[:, inside] = (
+                self._frames(times)[down] if self.per_frame else self._laid_out(self._whole)[down, across]
+            )
+            for mask in self._edits():
+                edited[:, inside] |= mask[down, across]
+        return Block(values, computed, edited)
+
+    def element(self, row: int, column: int) -> str:
+        """The expression for one cell, as the cursor sees it."""
+        here, there = self.view.schedule.place(self.view.position.op), self.view.place
+        keywords = [f"t={column}"] * (self.per_frame and column != here.t)
+        if there.lane != here.lane:
+            keywords += [f"layer={there.layer}", f"direction={there.direction!r}"]
+        tensor = f"at({self.name}, {', '.join(keywords)})" if keywords else self.name
+        if self.per_frame:
+            index = [self.sample] + [row] * (self.name not in ("mask", "tokens"))
+        else:
+            index = ([self.sample, *[column] * self.over_time, row] if self.per_sample else [row, column])[: self._axes]
+        return f"{tensor}{index or ''}"
+
+    def _frames(self, times: range) -> Array:
+        view, lane = self.view, self.view.place.lane
+        first, last = sorted(view.schedule.step_of(lane, t) for t in (times[0], times[-1]))
+        frames = access.read_steps(view.run, self.name, lane, slice(first, last + 1))[:, self.sample]
+        return view.run.tape.cells[lane].in_time(frames).reshape(len(times), -1).T
+
+    def _laid_out(self, whole: Array) -> Array:
+        part = whole[self.sample] if self.per_sample and whole.ndim else whole
+        return part.reshape(len(part), -1).T if self.over_time else part.reshape(len(part) if part.ndim else 1, -1)
+
+    def _edits(self) -> list[Array]:
+        view = self.view
+        if self.per_frame:
+            edited = view.edited(self.name)
+            return [] if edited is None else [edited[self.sample].T]
+        return [self._laid_out(each.where) for each in patches(view, self.name)]
+
+
+def patches(view: View, name: str) -> list[Patch]:
+    """The edits that hold now for a tensor that is not per frame."""
+    made = [edit for edit in view.timeline.edits if edit.position.iteration == view.position.iteration]
+    held: list[Patch] = [*(e for e in made if isinstance(e, Assignment)), *view.timeline.pins_at(view.position)]
+    shared = TENSORS[name].kind == "once" or name.endswith(("_out", "_embed"))
+    return [e for e in held if e.name == name and e.position <= view.position and (shared or e.lane == view.place.lane)]
