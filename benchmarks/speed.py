@@ -32,11 +32,13 @@ NINE_MORE = [
 def debugger(workload, iterations, conditions):
     """As shipped: the NaN watch and history are on. A breakpoint on the position ends each round."""
     dbg = Debugger(**workload.settings(10**9))
-    for condition in [*conditions, f"iteration % {iterations} == 0 and iteration > 0"]:
+    for condition in conditions:
         dbg.run(f"break {condition}")
 
     def run_round():
-        assert dbg.run("continue").breakpoints == [len(conditions) + 1]
+        ahead = dbg.eval("iteration") + iterations
+        dbg.run(f"tbreak iteration == {ahead}")
+        assert dbg.run("continue").iteration == ahead
         return dbg.eval("history(loss)[-1]")
 
     return run_round

@@ -58,7 +58,7 @@ class Setting:
 
 _ALL = [
     Setting("weights", "Source", PATH, "PyTorch, safetensors, npz, Keras or ONNX file.", objects=True),
-    Setting("module", "Source", click.STRING, "Which LSTM, where the file holds several."),
+    Setting("module", "Source", click.STRING, "Which LSTM, where a file holds several; a,b stacks them."),
     Setting("task", "Source", one_of("sine", "adding", "copy"), "Bundled data; sine when nothing else is given."),
     Setting("data", "Source", PATH, "Array (samples, time, features), token ids, table or text.", objects=True),
     Setting("targets", "Source", PATH, "Array of targets; without them arrays run forward only.", objects=True),

@@ -27,9 +27,9 @@ def _take_force(text: str) -> tuple[str, bool]:
     return rest.strip(), count > 0
 
 
-def _written(path: Path, content: bytes, force: bool) -> Result:
+def _written(path: Path, content: bytes, force: bool, *notices: str) -> Result:
     write_file(path, content, force)
-    return Result(plain(f"Wrote {path} ({format_bytes(len(content))})."), {"path": str(path)})
+    return Result(plain(f"Wrote {path} ({format_bytes(len(content))})."), {"path": str(path)}, tuple(map(plain, notices)))
 
 
 @command("Script", "save", "FILE [--force]", "path")
@@ -61,7 +61,9 @@ def export(shell: Shell, text: str) -> Result:
     if suffix in _MODEL_WRITERS and expression in (None, "model"):
         view = shell.session.view()
         weights = view.run.updated if view.place.op == "update" else view.run.parameters
-        return _written(path, _MODEL_WRITERS[suffix](weights.as_network()), force)
+        notes = ["ONNX Runtime has no float64 LSTM, so the weights are rounded to float32."]
+        rounded = suffix == ".onnx" and view.engine.dtype == "float64"
+        return _written(path, _MODEL_WRITERS[suffix](weights.as_network()), force, *notes * rounded)
     raise LstmdbgError(
         "export takes a value and a .npy file, as in `export seq(h) h.npy`, or a .safetensors or .onnx file"
     )

@@ -97,10 +97,12 @@ class Iteration:
             y_true = dataset.y[self.rows]
             has_class_ids = y_true.ndim < (3 if self.head.all_steps else 2)
             self.y_true = np.array(y_true, None if has_class_ids else self.engine.dtype)
+        if self.mask is not None:
+            for layer, tapes in zip(self.network.layers, self.tape.layers, strict=True):
+                for tape in tapes if layer.masked else ():
+                    tape.set_mask(self.mask.T)
         for lane, tape in enumerate(self.tape.cells):
             tape.edited = {}
-            if self.mask is not None:
-                tape.set_mask(self.mask.T)
             for part, (slot, given) in enumerate([(tape.h_prev, dataset.h0), (tape.c_prev, dataset.c0)]):
                 if self.state.carried:
                     slot[0] = self.state.carried[lane][part][:, : self.batch]
@@ -120,7 +122,7 @@ class Iteration:
         for depth, (layer, tapes) in layers:
             if depth and self.training.dropout:
                 signal = signal * self._draw_dropout_mask(depth, signal.shape)
-            if self.mask is not None:  # whatever fills the padding, even NaN, must not reach dW
+            if self.mask is not None and layer.masked:  # whatever fills the padding, even NaN, must not reach dW
                 signal = np.where(self.mask.T[:, None], signal, 0)
             for tape in tapes:
                 tape.x[...] = tape.in_time(signal)

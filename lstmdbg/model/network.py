@@ -60,6 +60,7 @@ class Layer:
     merge: Literal["concat", "sum", "ave", "mul"] = "concat"
     hold_output: bool = False  # Keras: a padded step repeats the last output
     flip_output: bool = False  # Keras's go_backwards: the output stays reversed in time
+    masked: bool = True  # false if the layer takes padding for real steps
 
     @property
     def outputs(self) -> int:

@@ -36,7 +36,7 @@ class Layout:
             self.blocks[key] = slice(start, self.size), block.shape
 
     def pack(self, dtype: Any) -> Array:
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             return np.concatenate([block.ravel() for block in _blocks_of(self.network).values()], dtype=dtype)
 
 

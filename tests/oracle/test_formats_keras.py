@@ -54,9 +54,7 @@ def random_model(seed, dtype):
         layer = (
             layers.LSTM(**cell, **rest) if pick(1, 1, 0) else layers.RNN(layers.LSTMCell(**cell), dtype=dtype, **rest)
         )
-        layer = layers.Bidirectional(layer, pick("concat", "sum", "ave", "mul"), dtype=dtype) if both else layer
-        layer.supports_masking = True  # as up to Keras 3.15; 3.16.0 loses the mask after a recurrent layer
-        return layer
+        return layers.Bidirectional(layer, pick("concat", "sum", "ave", "mul"), dtype=dtype) if both else layer
 
     x, stack = X.astype(dtype), []
     gaps = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1]])
@@ -93,11 +91,15 @@ def test_whole_models_match(tmp_path, seed):
     assert {"activation", "gate_activation"} <= loaded.stated
 
 
-def test_the_mask_that_keras_3_16_loses_is_noted(tmp_path):
-    model = sequential(layers.Masking(), layers.LSTM(3, return_sequences=True), layers.LSTM(2))
+@pytest.mark.parametrize("version", ["3.15.1", "3.16.0"])
+def test_a_mask_reaches_the_layers_that_it_did_in_the_saving_version(tmp_path, version):
+    first = layers.LSTM(3, return_sequences=True)
+    first.supports_masking = version != "3.16.0"
+    model, x = sequential(layers.Masking(), first, layers.LSTM(2)), X.astype("float32")
+    x[0, 2:] = 0
     with h5py.File(path := saved(model, tmp_path / "m.h5"), "r+") as file:
-        file.attrs["keras_version"] = "3.16.0"
-    assert "masks only the first" in said(read_weights(path), "assumed")
+        file.attrs["keras_version"] = version
+    assert_matches(predict(read_weights(path), x), model(x))
 
 
 def without_config(model, path):

@@ -171,12 +171,12 @@ def _subscript(whole: _Term, index: Callable[[Frames], Any]) -> _Term:
 
 def _call(node: ast.Call) -> _Term:
     name, function, arguments, keywords = syntax.resolve_call(node)
-    if name in CONTINUOUS | STEPWISE and not keywords:
-        return _elementwise(function, _mixed(*arguments), smooth=name in CONTINUOUS)
+    of_two = name in ("min", "max") and function is not NUMPY[name] and len(arguments) > 1  # the bare max(a, b)
+    if (name in CONTINUOUS | STEPWISE or of_two) and not keywords:
+        return _elementwise(function, _mixed(*arguments), smooth=name not in STEPWISE)
     if name == "linalg.norm" and len(arguments) == 1 and not keywords:
         name = "norm"
-    takes_axis = name not in ("min", "max") or function is NUMPY[name]  # the bare max(a, b) takes two values
-    if name in REDUCTIONS and len(arguments) == 2 and takes_axis:
+    if name in REDUCTIONS and len(arguments) == 2 and not of_two:
         keywords = {"axis": arguments.pop(), **keywords}
     if not ((name in REDUCTIONS and len(arguments) == 1) or (name == "saturated" and arguments)):
         raise CannotLift

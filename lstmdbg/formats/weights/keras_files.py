@@ -50,7 +50,7 @@ def open_keras(path: Path) -> KerasFile:
     bare, weights = _by_layer_names(contents, root) if in_order else _by_class_names(contents)
     has_config = bool(_inner_layers(config))  # a subclassed model has its wiring in code
     layers = list(_configured(config, weights, [], [], ())) if has_config else bare
-    return KerasFile(layers, tuple(map(int, re.findall(r"\d+", version)[:2])), has_config, in_order, contents.arrays)
+    return KerasFile(layers, tuple(map(int, re.findall(r"\d+", version)[:3])), has_config, in_order, contents.arrays)
 
 
 def _by_layer_names(contents: Contents, root: str) -> tuple[list[KerasLayer], _Weights]:

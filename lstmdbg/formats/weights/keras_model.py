@@ -44,10 +44,10 @@ def read_keras(path: Path, module: str | None) -> LoadedWeights:
         used.append(front)
     if mask_value is not None:
         notes.append(Note("found", f"masking of steps that equal {mask_value:g}"))
-    if mask_value is not None and len(stack) > 1 and file.version == (3, 16):
-        notes.append(
-            Note("assumed", "every layer is masked; Keras 3.16.0, unlike earlier versions, masks only the first")
-        )
+    if mask_value is not None and len(stack) > 1 and file.version == (3, 16, 0):
+        first, *others = network.layers
+        network = replace(network, layers=(first, *(replace(layer, masked=False) for layer in others)))
+        notes.append(Note("found", "saved by Keras 3.16.0, which masks only the first recurrent layer; so does this run"))
 
     head, activation = _head(wiring, stack[-1], network, file.version)
     if head:
