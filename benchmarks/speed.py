@@ -13,9 +13,9 @@ from benchmarks import peers
 from benchmarks.workloads import WORKLOADS
 from lstmdbg import Debugger
 
-ITERATIONS_PER_ROUND = {"small": 500, "medium": 10, "large": 1, "long": 4}
+ITERATIONS_PER_ROUND = {"small": 200, "medium": 8, "large": 1, "long": 2}
 CONDITION = "f_gate.mean() < 0.1"
-NOT_LIFTED = "at(f_gate, t=t).mean() < 0.1"
+NOT_LIFTED = "f_gate[mask].mean() < 0.1"
 NINE_MORE = [
     "i_gate.mean() < 0.01",
     "o_gate.max() < 0.01",

@@ -83,7 +83,7 @@ def test_lower_precisions_keep_their_type_and_stay_close(dtype, tolerance, seed)
         np.testing.assert_allclose(low.eval(name), exact.eval(name), atol=tolerance * (1 + abs(exact.eval(name)).max()))
 
 
-@pytest.mark.parametrize("shape", [(70, 40, 3, 96), (1, 700, 2, 32), (32, 5, 40, 200)])
+@pytest.mark.parametrize("shape", [(70, 40, 3, 96), (1, 700, 2, 32), (32, 5, 40, 128)])
 def test_shapes_that_span_several_stretches_give_each_samples_own_gradient(shape):
     samples, steps, inputs, hidden = shape
     x = np.random.default_rng(0).normal(size=(samples, steps, inputs))

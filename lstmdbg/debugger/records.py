@@ -27,9 +27,8 @@ def standard_row(run: Iteration) -> list[float]:
     backward = run.engine.has_backward
     row = [float(run.head.loss), run.grad_norm] if backward else [np.nan, np.nan]
     for lane, tape in enumerate(run.tape.cells):
-        gates = widened(tape.gates).reshape(tape.steps, -1)
-        sums = np.add.reduce((np.ones(tape.steps, gates.dtype) @ gates).reshape(4, -1), axis=1)
-        row += [total * 4 / gates.size for total in sums.tolist()]
+        gates = widened(tape.gates).reshape(tape.steps, 4, -1)
+        row += [total * 4 / gates.size for total in np.einsum("tgu->g", gates).tolist()]
         blocks = widened(run.gradients["W", lane])[:, : tape.cell.W.shape[1]].reshape(4, tape.cell.hidden, -1)
         squares = np.einsum("gij,gij->g", blocks, blocks).tolist()
         row += [total**0.5 if 1e-30 < total < np.inf else norm(blocks[gate]) for gate, total in enumerate(squares)]

@@ -1,7 +1,6 @@
 """The array type, and the matrix products that the passes spend their time in."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +8,9 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-_COLUMNS_PER_PRODUCT = 1024
+_COLUMNS_PER_PRODUCT = 512
+# OpenBLAS repacks the matrix for each product of more terms than this. A little above it, blocks of rows are quicker.
+_UNPACKED_TERMS = 1_000_000
 
 
 def widened(array: Array) -> Array:
@@ -22,7 +23,13 @@ def times(matrix: Array, batch: int) -> Callable[[Array, Array], object]:
     if matrix.dtype == np.float16:
         wide = widened(matrix)
         return lambda columns, out: np.copyto(out, wide @ widened(columns))
-    return partial(np.dot, np.ascontiguousarray(matrix))
+    matrix = np.ascontiguousarray(matrix)
+    terms = matrix.size * batch
+    blocks = 2 if terms <= 2 * _UNPACKED_TERMS else 4
+    if batch == 1 or not _UNPACKED_TERMS < terms <= 4 * _UNPACKED_TERMS or len(matrix) % blocks:
+        return matrix.dot
+    stacked = matrix.reshape(blocks, -1, matrix.shape[1])
+    return lambda columns, out: np.matmul(stacked, columns, out.reshape(blocks, -1, batch))
 
 
 def sum_of_outer_products(left: Array, right: Array) -> Array:
@@ -41,7 +48,7 @@ def sum_of_outer_products(left: Array, right: Array) -> Array:
 def norm(array: Array) -> float:
     """The Euclidean norm of all elements; finite whenever the true norm is."""
     flat = widened(array).ravel("K")
-    squares = float(np.dot(flat, flat))
+    squares = float(flat.dot(flat))
     if 1e-30 < squares < np.inf or not flat.size:
         return squares**0.5
     largest = float(np.abs(flat).max())
