@@ -42,6 +42,11 @@ def per_cell(state: Tensor) -> Tensor:
     return state[:, None] if state.dim() == 2 else state
 
 
+def has_values(output: Tensor) -> bool:
+    """False where the call only serves to export the model or to find its shapes."""
+    return not (output.is_meta or torch._C._is_tracing() or torch.compiler.is_exporting())
+
+
 def copies(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
     return tuple(tensor.detach().clone() for tensor in tensors)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from rich.console import Group
 from torch import nn
 
 from lstmdbg.api import Debugger
@@ -22,7 +21,7 @@ from lstmdbg.live.calls import finite
 from lstmdbg.live.replaying import Replay
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.views.position import position_text, stop_lines
-from lstmdbg.views.text import plain, to_text, visible
+from lstmdbg.views.text import plain, visible
 
 Origin = Literal["inside", "input", "state", "weights", "gradient", "loss", "elsewhere", "unreproduced", "condition"]
 
@@ -66,14 +65,17 @@ class Capture:
 
 def capture(replay: Replay, model: nn.Module, folder: Path) -> Capture:
     call, origin = replay.call, _origin(replay)
-    lines = _findings(replay, origin, model)
+    what = "The condition holds in" if origin == "condition" else "A NaN or an infinity at"
+    headline = f"{what} {call.name}, in step {call.step} (its call {call.number})."
+    findings = _findings(replay, origin, model)
     try:
-        path, last_line = _save(replay, lines, folder)
+        path, last_line = _save(replay, headline, findings, folder)
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         ending = f"Open it with: lstmdbg replay {shlex.quote(str(shown))} --line {last_line}"
     except (LstmdbgError, OSError) as error:
         path, ending = None, f"It could not be saved: {error}"
-    return Capture(call.name, call.step, origin, "\n".join([*lines, ending]), replay.debugger, path)
+    report = "\n".join([headline, *_place(replay), *findings, ending])
+    return Capture(call.name, call.step, origin, report, replay.debugger, path)
 
 
 def _origin(replay: Replay) -> Origin:
@@ -87,32 +89,35 @@ def _origin(replay: Replay) -> Origin:
     return "weights" if TENSORS[birth.tensor].kind == "parameter" else _ORIGIN_OF_TENSOR.get(birth.tensor, "gradient")
 
 
+def _place(replay: Replay) -> list[str]:
+    if replay.stop.reason == "end":
+        return []
+    where = position_text(replay.debugger.shell.session.timeline, replay.stop.position).removeprefix("iteration 0, ")
+    return [*(line.plain for line in stop_lines(replay.stop)), f"  at {where}"]
+
+
 def _findings(replay: Replay, origin: Origin, model: nn.Module) -> list[str]:
-    call, stop = replay.call, replay.stop
-    what = "The condition holds in" if origin == "condition" else "A NaN or an infinity at"
-    lines = [f"{what} {call.name}, in step {call.step} (its call {call.number}).", _VERDICTS[origin]]
-    lines[1] = lines[1].format(call.not_finite)
-    if stop.reason != "end":
-        where = position_text(replay.debugger.shell.session.timeline, stop.position).removeprefix("iteration 0, ")
-        lines += [*to_text(Group(*stop_lines(stop))).splitlines(), f"  at {where}"]
+    call = replay.call
+    lines = [_VERDICTS[origin].format(call.not_finite)]
     if origin != "condition":
         if poisoned := [name for name, parameter in model.named_parameters() if not finite(parameter)]:
             lines.append(f"Parameters that are not finite: {listed(poisoned)}.")
         if call.dtype == torch.float16 and call.gradients:
             lines.append('A GradScaler overflows on purpose now and then; nan="forward" lets that pass.')
     if not call.gradients:
-        lines.append("No gradient had come from above, so the replay is forward only.")
+        lines.append("The capture has no gradient from above, so the replay is forward only.")
     return [line for line in (*lines, *replay.caveats()) if line]
 
 
-def _save(replay: Replay, findings: list[str], folder: Path) -> tuple[Path, int]:
-    """The scenario gets to the place by `continue`, so that it shows the stop's reason too."""
+def _save(replay: Replay, headline: str, findings: list[str], folder: Path) -> tuple[Path, int]:
+    """The findings are one `echo` at the end, since `replay --line` shows only that line's output."""
     folder.mkdir(parents=True, exist_ok=True)
     stem = f"{re.sub(r'[^A-Za-z0-9_.]+', '_', replay.call.name)[-100:]}-step{replay.call.step}"
     names = (folder / f"{stem}{f'-{n}' * (n > 1)}{SUFFIX}" for n in count(1))
     path = next(name for name in names if not name.exists())
     opening = Saver(path).text(Shell(replay.debugger.shell.inputs.settings)).splitlines()
-    comments = [f"# {visible(line)}" for line in findings]
-    lines = [*opening[:-1], comments[0], opening[-1], *replay.setup, *comments[1:], "continue"]
+    place = ", ".join(line.strip() for line in _place(replay))
+    echo = "echo " + visible(" ".join([f"{place}.", *findings] if place else findings))
+    lines = [*opening[:-1], f"# {visible(headline)}", opening[-1], *replay.setup, "continue", echo]
     write_file(path, "\n".join([*lines, ""]).encode(), overwrite=False)
     return path, len(lines)

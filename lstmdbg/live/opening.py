@@ -23,15 +23,19 @@ from lstmdbg.views.consoles import show_notices
 from lstmdbg.views.text import WARN, line
 
 
-def from_torch(model: nn.Module, /, x: Any = None, targets: Any = None, **settings: Any) -> Debugger:
+def from_torch(model: nn.Module, /, x: Any = None, targets: Any = None, *, hx: Any = None, **settings: Any) -> Debugger:
     """Open a copy of an nn.LSTM, an nn.LSTMCell or a model that holds one, with any of the debugger's settings.
 
     `x` is what the model takes, or a tuple of its arguments; `targets` are laid out like its output. A model is run
-    once, to see what its LSTM gets. `x` may also be a data file, which the LSTM gets as it is.
+    once, to see what its LSTM gets. A data file as `x` goes to the LSTM as it is. `hx` is the initial (h, c).
     """
     lstms, _ = find_lstms(model, nn.LSTM, nn.LSTMCell)
     refuse(settings, ["weights", "data"], "the model has the weights, and x is the data")
     report = Report()
+    if hx is not None:
+        if not isinstance(hx, tuple | list) or len(hx) != 2:
+            raise LstmdbgError("hx is the pair (h0, c0)")
+        settings = {"h0": hx[0], "c0": hx[1], **settings}
     if x is None or isinstance(x, str | os.PathLike):
         found = {"weights": model.state_dict(), "data": x, "targets": targets}
     else:

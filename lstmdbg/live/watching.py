@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.weights.common import choose
-from lstmdbg.live.calls import Call, Layout, arguments, computing_dtype, copies, finite
+from lstmdbg.live.calls import Call, Layout, arguments, computing_dtype, copies, finite, has_values
 from lstmdbg.live.captures import INPUT_GRADIENT, LOSS, Capture, capture
 from lstmdbg.live.modules import after_every_call, find_lstms, weights_of
 from lstmdbg.live.replaying import Replay, needs_gradients, testable
@@ -83,6 +83,7 @@ class watch:
     def __enter__(self) -> Self:
         if self._others:
             self._say(f"not watched: {', '.join(self._others)}")
+        _keep_freed_pages()
         on_call = _uncompiled(self._on_call)
 
         def hook(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -107,14 +108,14 @@ class watch:
         """Capture the latest call if this is not finite. A loss can be NaN while its gradient is finite."""
         if self._latest and not finite(torch.as_tensor(loss)):
             self._latest.not_finite = self._latest.not_finite or LOSS
-            self._look_at([*self._waiting, self._latest])
+            self._look_at([self._latest])
 
     def _on_call(self, lstm: nn.LSTM, args: Any, kwargs: Any, result: Any) -> None:
-        if (name := self._names.get(lstm)) is None:
+        if (name := self._names.get(lstm)) is None or not has_values(result[1][0]):
             return
         if not in_backward():  # where checkpointing repeats a call
             self._open()
-            overdue = any(call.not_finite and call.name == name for call in self._waiting)
+            overdue = any(call.name == name for call in self._spoiled())
             self._look_at([call for call, tap in self._waiting.items() if overdue or tap() is None])
         if not (self._nan or self._tested):
             return
@@ -144,7 +145,7 @@ class watch:
             if call.due or call.not_finite:
                 self._waiting[call] = weakref.ref(tap)
         else:
-            self._look_at([*(each for each in self._waiting if each.not_finite), call])
+            self._look_at([call])
 
     def _weights_now(self, name: str) -> dict[str, Tensor]:
         """Calls share a copy until the weights change. Their version counters would miss a change through `.data`."""
@@ -169,10 +170,13 @@ class watch:
         if not (in_backward() and graph_is_retained()):  # a loss that is kept for a plot keeps the graph's nodes
             for tap in reached:
                 tap.remove()
-        spoiled = [call for call in self._waiting if call.not_finite]
+        spoiled = self._spoiled()
         if self._nan is True and not spoiled:
             self._screen_gradients(calls)
         self._look_at([*spoiled, *calls])
+
+    def _spoiled(self) -> list[Call]:
+        return [call for call in self._waiting if call.not_finite]
 
     def _screen_gradients(self, calls: Sequence[Call]) -> None:
         names = {call.name for call in calls}
@@ -187,6 +191,8 @@ class watch:
 
     def _look_at(self, calls: Sequence[Call]) -> None:
         """They come in the order in which a NaN would have gone through them."""
+        if any(call.not_finite for call in calls):
+            calls = [*self._spoiled(), *calls]
         for call in calls:
             self._waiting.pop(call, None)
         if not any(call.due or call.not_finite for call in calls):
@@ -254,6 +260,15 @@ class watch:
         for tap in list(self._taps):
             tap.remove()
         self._weights, self._waiting, self._reached, self._latest = {}, {}, [], None
+
+
+def _keep_freed_pages() -> None:
+    """glibc hands memory back once twice the largest block it has freed lies unused, counting blocks up to 32 MiB.
+
+    The copies can tip a step over that line, and it then takes half as long again in page faults. This block is never
+    touched, and moves the line.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _on_terminal() -> bool:

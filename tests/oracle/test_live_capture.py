@@ -168,6 +168,15 @@ def test_a_forward_nan_is_captured_at_its_first_lstm_though_backward_is_skipped(
     assert "forward only" in watcher.captures[0].report
 
 
+def test_the_first_call_with_a_nan_is_captured_though_a_later_ones_graph_dies_first():
+    model = nn.ModuleList([nn.LSTM(2, 2) for _ in range(3)])
+    with watch(model) as watcher:
+        y = model[0](torch.full((3, 2), NAN))[0]
+        model[1](y)
+        model[2](y)
+    assert [each.module for each in watcher.captures] == ["0"]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients_an_infinity_that_the_gates_hide_is_captured_at_once(mode):
     lstm, x = nn.LSTM(2, 3).eval(), torch.ones(4, 1, 2)
@@ -213,7 +222,7 @@ def test_a_nan_that_the_replay_does_not_have_is_said_to_be_so(culprit, origin):
 def test_dropout_is_never_passed_over_in_silence():
     with watch(lstm := nn.LSTM(2, 8, 2, dropout=0.5), when="h.max() < 100") as watcher:
         lstm(torch.ones(4, 3, 2))[0].sum().backward()
-    assert "no dropout" in watcher.captures[0].path.read_text()
+    assert "no dropout" in str(Debugger().run(f"source {shlex.quote(str(watcher.captures[0].path))}"))
     assert "differs from PyTorch's" in watcher.captures[0].report
 
 

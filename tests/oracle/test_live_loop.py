@@ -131,6 +131,15 @@ def test_a_compiled_model_is_watched():
     assert (watcher.captures[0].step, watcher.captures[0].origin) == (1, "gradient")
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_model_can_be_exported_meanwhile():
+    lstm, x = nn.LSTM(2, 3), torch.ones(4, 1, 2)
+    with watch(lstm):
+        exported = torch.jit.trace(lstm, x), torch.export.export(lstm, (x,)).module()
+    for each in exported:
+        torch.testing.assert_close(each(x), lstm(x))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

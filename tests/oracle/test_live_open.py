@@ -51,6 +51,7 @@ def test_an_lstm_gives_its_output_and_loss_in_either_layout(options, samples, st
     y = lstm(x, state)[0]
     targets = torch.randn_like(y)
     debugger = from_torch(lstm, (x, state), targets)
+    np.testing.assert_array_equal(first(from_torch(lstm, x, hx=state)), first(debugger))
     assert_close(first(debugger), y[None] if unbatched else y if lstm.batch_first else y.transpose(0, 1))
     assert_close(first(debugger, "loss"), nn.functional.mse_loss(y, targets))
 
