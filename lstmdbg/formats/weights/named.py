@@ -72,7 +72,7 @@ class _Matrices:
         self.weights = {
             key.removesuffix(".weight"): array
             for key, array in tensors.items()
-            if key.endswith(tuple(_OWN_NAMES))
+            if re.search(r"(?<!\bd)W_(out|embed)$", key)  # not a gradient saved beside the weights
             or (key.endswith(".weight") and array.ndim == 2 and array.dtype.kind == "f")
         }
 
