@@ -25,7 +25,8 @@ def compare(shell: Shell, text: str) -> Result:
     `h_l0` and `dW_f_l1_reverse` name a cell; a bare name is the top layer's.
     `result` has `match`; `first`, the `tensor`, `layer`, `direction`, `t`, `element`, `theirs` and `ours` of the first
     difference; `cause` and its `explanation`; `also`, other causes that fit as well; `factor`, if all that differs is
-    a multiple of ours; `errors`, relative, and `differing`, by your names; and `precision`. What is absent is None.
+    a multiple of ours; `other_loss`, if your numbers fit that loss setting; `errors`, relative, and `differing`, by
+    your names; `precision` and `notes`. What is absent is None.
     """
     return compared(shell, one_path(shell, text))
 
@@ -45,6 +46,7 @@ def compared(shell: Shell, source: Any) -> Result:
         "explanation": found.causes[0].words if found.causes else None,
         "also": [each.cause for each in found.causes[1:]],
         "factor": found.factor,
+        "other_loss": found.other_loss and found.other_loss[0],
         "errors": {row_name(row, found.rows, lanes): row.error for row in found.rows},
         "differing": [row_name(row, found.rows, lanes) for row in found.rows if row.gap],
         "precision": str(found.precision),

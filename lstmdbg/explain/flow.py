@@ -12,7 +12,7 @@ from lstmdbg.model.dataset import Upstream
 from lstmdbg.model.tape import CellTape
 
 DEAD = 1e-3  # of the size with which a signal entered
-_SHUT = 0.1  # a step that passes on less than this cuts the signal, rather than thins it
+_SHUT = DEAD**0.5  # a step that does half the damage, on the log scale, cuts the signal rather than thins it
 
 
 class Death(NamedTuple):
@@ -116,11 +116,11 @@ class _AlongPaths:
         slope = np.empty_like(tape.c)
         tape.cell.activations["c"].slope(tape.c, tape.c_act, slope)
         passed = {"f_gate": forget[worst]}
-        if not dc > dh * min(_SHUT, forget[worst]):  # it never got from h into the cell
+        if not dc > dh * forget[worst]:  # it never got from h into the cell
             passed = {"o_gate": self._through(tape.dh_cell, tape.o_gate)[worst]}
             passed["c_act"] = self._through(tape.dh_cell, slope)[worst]
         gate = min(passed, key=lambda name: passed[name])
-        if tape.edited and not np.prod(list(passed.values())) < _SHUT:
+        if tape.edited and drops[worst] < _SHUT * np.prod(list(passed.values())):
             return Death(t, "edit", int(times[worst]), float(drops[worst]))
         return Death(t, gate, int(times[worst]), float(passed[gate]))
 

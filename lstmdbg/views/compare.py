@@ -41,7 +41,7 @@ def _share(error: float) -> str:
 
 def _causes(found: Comparison) -> list[Text]:
     best, *others = found.causes
-    lines = [line(("Cause: ", BAD), (best.cause, "bold")), plain(f"  {best.words}.")]
+    lines = [line(("Cause: ", BAD), (best.cause, "bold")), plain(f"  In your code {best.words}.")]
     lines.append(plain("  Run with this slip, the engine reproduces all your tensors."))
     if others:
         lines.append(plain("These reproduce them too; give more tensors to tell them apart:", WARN))
@@ -50,13 +50,14 @@ def _causes(found: Comparison) -> list[Text]:
 
 def _no_cause(found: Comparison) -> list[Text]:
     lines = [plain(f"No known slip reproduces your numbers ({counted(found.tried, 'cause')} tried).", WARN)]
-    if found.factor is not None:
+    if found.other_loss is not None:
+        loss, cause = found.other_loss
         lines.append(
-            plain(
-                f"All that differs is {number(found.factor, 6)} times ours. Is your loss summed where ours is a mean,"
-            )
+            plain(f"But with loss={loss} " + (f"one does: {cause}." if cause else "everything matches."), "bold")
         )
-        lines.append(plain("or the reverse? mse is the mean of the squares, and sse half their sum."))
+        lines.append(plain("mse is the mean of the squared errors; sse is half their sum."))
+    elif found.factor is not None:
+        lines.append(plain(f"All that differs is {number(found.factor, 6)} times ours: check how your loss is scaled."))
     elif found.precision.itemsize == 8 and max(row.error for row in found.rows) < TOLERANCES[4]:
         lines.append(plain("The differences are as small as float32's rounding. If part of your code runs"))
         lines.append(plain("in float32, save the arrays as float32."))

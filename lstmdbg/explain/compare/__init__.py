@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from lstmdbg.explain.compare.forward_slips import forward_slips, state_resets
 from lstmdbg.explain.compare.hypothesis import Hypothesis
 from lstmdbg.explain.compare.theirs import Given, precision_of, read_given
 from lstmdbg.explain.trial import Trial
+from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.network import GATES, reorder
@@ -24,6 +24,10 @@ from lstmdbg.model.tensors import produced_at
 TOLERANCES = {2: 5e-3, 4: 1e-5, 8: 1e-9}  # by item size; of a tensor's largest element
 _ROUNDING_MARGIN = 8  # times what our own run in their precision is off by
 _EXPLAINED = 4  # a cause must shrink the largest mismatch at least so many times
+_CHEAP = 2e7  # multiplications in a forward pass; a larger model is not searched for a second cause that fits
+_OTHER_LOSS = {"mse": "sse", "sse": "mse"}
+_HANDED_IN = ("h_prev", "c_prev", "dy_pred")
+_STEP_BY_STEP = ("f_gate", "i_gate", "g_gate", "o_gate", "c", "h")
 
 
 class Gap(NamedTuple):
@@ -41,6 +45,7 @@ class Row:
     given: Given
     scale: float  # our largest element
     allowed: float
+    slack: float  # allowed to a hypothesis: rounding grows with the numbers, which a slip may have made larger
     largest: float  # difference
     gap: Gap | None  # None if it matches
 
@@ -57,30 +62,46 @@ class Comparison:
     causes: list[Hypothesis]  # one for each cause that reproduces all their numbers
     tried: int = 0
     factor: float | None = None  # if all that differs is ours times this
+    other_loss: tuple[str, str | None] | None = None  # a loss setting with which they match, or have this cause
+
+    @property
+    def parts_at(self) -> int:
+        """The op of the first difference; START if there is none."""
+        return min((row.gap.op for row in self.rows if row.gap), default=START)
 
     @property
     def first(self) -> Row | None:
-        return min((row for row in self.rows if row.gap), key=lambda row: row.gap or (), default=None)
+        return next((row for row in self.rows if row.gap and row.gap.op == self.parts_at), None)
 
 
 def compare(session: Session, arrays: Mapping[str, Any]) -> Comparison:
-    """Our side runs in float64, so that only their rounding counts."""
     arrays = {str(key): value for key, value in arrays.items()}
-    trial = replace(Trial.of(session.side_view(session.timeline, BEGINNING)), dtype=np.float64)
+    trial = Trial.of(session.side_view(session.timeline, BEGINNING))
     with np.errstate(all="ignore"):
-        run = _finished(trial, session.control)
-        given, notes = read_given(arrays, run)
-        given = sorted((_at_its_stage(each, run, notes) for each in given), key=lambda each: each.ready_at(run))
-        precision = min(precision_of(arrays, given), session.engine.dtype, key=lambda dtype: dtype.itemsize)
-        rounded = run if precision == np.float64 else _finished(replace(trial, dtype=precision), session.control)
-        rows = [_row(each, run, rounded) for each in given]
-        found = Comparison(rows, precision, notes, [])
-        if found.first is None:
-            return found
-        if run.dropout_masks:
-            notes.append("Dropout is on, and your masks are not ours: compare with dropout=0.")
-        causes, tried = _causes(trial, found, session.control)
-        return replace(found, causes=causes, tried=tried, factor=_common_factor(rows, run))
+        found = _compare(trial, arrays, session.control)
+        loss = _OTHER_LOSS.get(trial.training.loss) if session.engine.trains else None
+        if loss and not found.causes and found.parts_at >= trial.schedule.index_of("loss"):
+            other = _compare(replace(trial, training=replace(trial.training, loss=loss)), arrays, session.control)
+            if other.first is None or other.causes:
+                return replace(found, other_loss=(loss, other.causes[0].cause if other.causes else None))
+    return found
+
+
+def _compare(trial: Trial, arrays: Mapping[str, Any], control: Control) -> Comparison:
+    """Our side runs in float64, so that only their rounding counts."""
+    exact = replace(trial, dtype=np.float64)
+    run = _finished(exact, control)
+    given, notes = read_given(arrays, run)
+    given = sorted((_at_its_stage(each, run, notes) for each in given), key=lambda each: each.ready_at(run))
+    precision = min(precision_of(arrays, given), trial.dtype, key=lambda dtype: dtype.itemsize)
+    rounded = run if precision == np.float64 else _finished(replace(trial, dtype=precision), control)
+    found = Comparison([_row(each, run, rounded) for each in given], precision, notes, [])
+    if found.first is None:
+        return found
+    if run.dropout_masks:
+        notes.append("Dropout is on, and your masks are not ours: compare with dropout=0.")
+    causes, tried = _causes(exact, found, control)
+    return replace(found, causes=causes, tried=tried, factor=_common_factor(found.rows, run))
 
 
 def _finished(trial: Trial, control: Control) -> Iteration:
@@ -113,11 +134,11 @@ def _row(given: Given, run: Iteration, rounded: Iteration) -> Row:
     # A bias's gradient is a sum that may cancel, while its terms' rounding does not.
     floor = _largest(run.gradients.flat) / 100 if given.kind == "gradient" and ours.size < 4 else 0
     rounding = _largest(given.gaps(run, ours, given.ours(rounded)))
-    allowed = max(TOLERANCES[rounded.engine.dtype.itemsize] * max(scale, floor), _ROUNDING_MARGIN * rounding)
-    largest = float(gaps.max())
-    return Row(
-        given, scale, allowed, largest, _first_gap(given, run, ours, gaps, allowed) if largest > allowed else None
-    )
+    tolerance = TOLERANCES[rounded.engine.dtype.itemsize]
+    allowed = max(tolerance * max(scale, floor), _ROUNDING_MARGIN * rounding)
+    slack = allowed * max(1, _largest(given.values) / scale) if scale else tolerance * _largest(given.values)
+    gap = _first_gap(given, run, ours, gaps, allowed) if gaps.max() > allowed else None
+    return Row(given, scale, allowed, slack, float(gaps.max()), gap)
 
 
 def _first_gap(given: Given, run: Iteration, ours: Array, gaps: Array, allowed: float) -> Gap:
@@ -135,37 +156,49 @@ def _causes(trial: Trial, found: Comparison, control: Control) -> tuple[list[Hyp
     assert first is not None and first.gap is not None
     parting = None if first.gap.t is None else schedule.step_of(first.given.lane, first.gap.t)
     is_cache = first.given.name in ("h_prev", "c_prev")
-    backward = trial.engine.has_backward and (is_cache or first.gap.op >= schedule.index_of("dy_pred"))
-    hypotheses = list(
-        chain(backward_slips(trial) if backward else (), forward_slips(trial), state_resets(trial, parting))
-    )
+    hypotheses = list(forward_slips(trial))
+    if trial.engine.has_backward and (is_cache or first.gap.op >= schedule.index_of("dy_pred")):
+        hypotheses[:0] = backward_slips(trial)
+    if not any(row.given.name in ("h", "c", "y_pred") and row.gap is None for row in found.rows):
+        hypotheses += state_resets(trial, parting)
+    is_cheap = trial.engine.layout.size * trial.dataset.samples * schedule.steps < _CHEAP and schedule.steps < 500
     causes: dict[str, Hypothesis] = {}
     for done, hypothesis in enumerate(hypotheses):
         control.report("testing causes", done, len(hypotheses))
-        if hypothesis.cause not in causes and _reproduces(trial, hypothesis, found.rows):
+        if hypothesis.cause not in causes and _reproduces(trial, hypothesis, found.rows, (parting or 0) + 1):
             causes[hypothesis.cause] = hypothesis
+            if not is_cheap:
+                break
     return list(causes.values()), len({hypothesis.cause for hypothesis in hypotheses})
 
 
-def _reproduces(trial: Trial, hypothesis: Hypothesis, rows: list[Row]) -> bool:
-    """The run goes only as far as their first tensor that it fails to give."""
+def _reproduces(trial: Trial, hypothesis: Hypothesis, rows: list[Row], early: int) -> bool:
+    """The run goes only until it fails to give their numbers, which most do by the `early` step."""
     if hypothesis.stacking != GATES and not any(row.given.name in ("z", "dz") for row in rows):
         return False
     run = replace(trial, network=hypothesis.network or trial.network).begin(hypothesis.changes)
-    worst = max(rows, key=lambda row: np.divide(row.largest, row.allowed) if row.gap else 0)
+    schedule, worst = run.schedule, max(rows, key=lambda row: np.divide(row.largest, row.allowed) if row.gap else 0)
     for row in rows:
         given = row.given
         # What they handed in as an input or a cache may be as it should be, whatever their code then did with it.
-        is_input = given.name in ("h_prev", "c_prev", "dy_pred") or (given.kind == "parameter" and given.stage == START)
+        is_input = given.name in _HANDED_IN or (given.kind == "parameter" and given.stage == START)
         if is_input and row.gap is None:
             continue
-        run.advance(given.ready_at(run))
+        ready = given.ready_at(run)
+        segment = schedule.segment_at(ready)
+        if given.name in _STEP_BY_STEP and early < schedule.steps:
+            run.advance(segment.index_of("h", early))
+            ours = access.read(run, given.name, given.lane, early, START)
+            real = run.tape.cells[given.lane].mask[early]
+            gaps = np.abs(given.values[:, schedule.step_of(given.lane, early)] - ours)[real]
+            if _largest(gaps) > row.slack:
+                return False
+        run.advance(segment.stop - 1 if given.kind == "frame" else ready)
         ours = given.ours(run)
         if given.name in ("z", "dz"):
             ours = reorder(ours.T, GATES, hypothesis.stacking).T
-        allowed = row.allowed * max(1, np.divide(_largest(ours), row.scale) if row.scale else 1)
-        allowed = allowed or TOLERANCES[4] * _largest(ours)
-        if given.gaps(run, ours).max() > (min(allowed, row.largest / _EXPLAINED) if row is worst else allowed):
+        allowed = min(row.slack, row.largest / _EXPLAINED if row is worst else np.inf)
+        if given.gaps(run, ours).max() > allowed:
             return False
     return True
 

@@ -51,7 +51,8 @@ def backward_slips(trial: Trial) -> Iterator[Hypothesis]:
 
     for groups in (("fio", "g", "c"), ("fio", "g"), ("fio",), ("g", "c"), ("g",), ("c",), ("fio", "c")):
         network = with_activations(trial, "".join(groups), _applied_twice)
-        words = f"for {', '.join(_SLOPES[each] for each in groups)} the derivative is taken at the activated value, not at z"
+        where = ", ".join(_SLOPES[each] for each in groups)
+        words = f"the derivative activates a value that is already activated, for {where}"
         yield Hypothesis("derivative-of-activated", words, network=network)
 
     stale_c, stale_h = in_cells("h", last, _stale_c), in_cells("h", last, _stale_h)
@@ -65,7 +66,7 @@ def backward_slips(trial: Trial) -> Iterator[Hypothesis]:
 
     yield from _last_loss_only(trial)
     for names, zeroed in product(("c", "h", "hc"), (False, True)):
-        words = f"{' and '.join(f'd{name}_prev' for name in names)} {'is' if len(names) == 1 else 'are'} not handed to the earlier step"
+        words = f"the earlier step does not get {' or '.join(f'd{name}_prev' for name in names)}"
         frames = product(names, range(len(schedule.lanes)), range(last + 1))
         yield Hypothesis("carry-dropped", words, [_dropped_carry(trial, *frame, zeroed) for frame in frames])
 

@@ -1,6 +1,7 @@
 """Slips that change the forward pass: weights laid out another way, biases, activations and state."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
 
@@ -123,25 +124,21 @@ def _transposed(trial: Trial) -> Iterator[Hypothesis]:
 
 
 def _gate_orders(trial: Trial) -> Iterator[Hypothesis]:
-    def take(order: str, weights: bool, biases: bool, W: Array, cell: Cell) -> None:
+    def take(order: str, what: str, W: Array, cell: Cell) -> None:
         """Each gate gets the block of the gate that stands under it in `order`."""
-        columns = np.where(np.arange(W.shape[1]) < cell.W.shape[1], weights, biases)
-        sources = "".join(order[GATES.index(gate)] for gate in STORED_GATES)
-        W[:, columns] = reorder(W[:, columns], STORED_GATES, sources)
+        width = cell.W.shape[1]
+        columns = W[:, {"weights": slice(width), "bias": slice(width, None)}.get(what, slice(None))]
+        columns[...] = reorder(columns, STORED_GATES, "".join(order[GATES.index(gate)] for gate in STORED_GATES))
 
-    orders = ["".join(order) for order in permutations(GATES)][1:]
-    for (what, *parts), order in product(
-        [("block", True, True), ("weights", True, False), ("bias", False, True)], orders
-    ):
-        pairs = [
-            f"{gate} gets the {what} of {source}" for gate, source in zip(GATES, order, strict=True) if gate != source
-        ]
+    for what, order in product(("block", "weights", "bias"), [*map("".join, permutations(GATES))][1:]):
+        pairs = zip(GATES, order, strict=True)
+        words = ", ".join(f"{gate} gets the {what} of {source}" for gate, source in pairs if gate != source)
         stacked = f"the blocks are stacked in the order {', '.join(order)}; here it is {', '.join(GATES)}"
-        for hypothesis in _rearranged(trial, "gate-order", ", ".join(pairs), partial(take, order, *parts), stacked):
+        for hypothesis in _rearranged(trial, "gate-order", words, partial(take, order, what), stacked):
             yield hypothesis
-            if all(parts):
-                yield Hypothesis("gate-order", hypothesis.words, hypothesis.changes, stacking=order)
-        if all(parts) and not trial.engine.has_backward:
+            if what == "block":
+                yield replace(hypothesis, stacking=order)
+        if what == "block":
             yield Hypothesis("gate-order", stacked, stacking=order)
 
 

@@ -74,7 +74,7 @@ def read_given(arrays: Mapping[str, Any], run: Iteration) -> tuple[list[Given], 
 
 def precision_of(arrays: Mapping[str, Any], given: list[Given]) -> np.dtype[Any]:
     """The coarsest type of their results, which may have been widened since."""
-    types = [np.dtype(float)]
+    types: list[np.dtype[Any]] = [np.dtype(float)]
     for each in given:
         if TENSORS[each.name].op and each.name not in _OF_FIRST_LAYER:
             stored, values = as_array(arrays[each.key], each.key).dtype, each.values[np.isfinite(each.values)]

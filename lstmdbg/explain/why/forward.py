@@ -8,7 +8,7 @@ from lstmdbg.model.layers import layer_output
 from lstmdbg.model.losses import LOSSES, ce_of_probabilities
 from lstmdbg.model.ops import describe_ops
 
-_PRODUCTS = {
+_PRODUCTS: dict[str, list[tuple[str, ...]]] = {
     "c_keep": [("f_gate", "c_prev")],
     "c_write": [("i_gate", "g_gate")],
     "c": [("c_keep",), ("c_write",)],

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lstmdbg.debugger.timeline import Assignment, Patch, Pin
+from lstmdbg.debugger.timeline import Patch, Pin
 from lstmdbg.debugger.view import View
 from lstmdbg.explain.why.backward import backward_rule, left_by
-from lstmdbg.explain.why.elements import Element, Rule, Site, Term, value_of
+from lstmdbg.explain.why.elements import Element, Index, Rule, Site, Term, value_of
 from lstmdbg.explain.why.forward import forward_rule
+from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.network import GATES
 from lstmdbg.model.schedule import START
@@ -59,12 +60,17 @@ class Tracer:
     def edit_of(self, element: Element) -> str:
         """The text of the edit that put the value there, if one did."""
         timeline, position = self.view.timeline, element.position
-        pins = [*timeline.pins_at(position), *timeline.pins_at(position._replace(op=position.op - 1))]
         for edit in reversed(timeline.edits):
-            in_force = isinstance(edit, Assignment) and edit.position == position
-            in_force |= isinstance(edit, Pin) and edit in pins and edit.first <= position
-            if in_force and isinstance(edit, Patch) and self._covers(edit, element):
-                return edit.text
+            if isinstance(edit, Patch) and self._covers(edit, element):
+                at = position
+                if edit.name == "dz":  # it is edited once its last block is there
+                    at = at._replace(op=self.view.schedule.index_of("dz_g", element.lane, element.step))
+                if isinstance(edit, Pin):
+                    held = [*timeline.pins_at(at), *timeline.pins_at(at._replace(op=at.op - 1))]
+                    if edit in held and edit.first <= at:
+                        return edit.text
+                elif edit.position == at:
+                    return edit.text
         return ""
 
     def _covers(self, edit: Patch, element: Element) -> bool:
@@ -79,7 +85,7 @@ class Tracer:
             in_cell = edit.lane == element.lane or not element.has_cell
         if element.kind == "gradient" and isinstance(edit, Pin):  # it acts before clipping
             in_cell &= self.view.timeline.schedule(element.position.iteration).place(element.position.op).op == "dW"
-        return name == element.name and in_cell and bool(where[element.where])
+        return name == element.name and in_cell and _holds(where, element.where)
 
     def tree(self, root: Element, depth: int) -> tuple[Node, bool]:
         """Each element appears once, as near to the root as it can. Also whether the tree is whole."""
@@ -134,3 +140,8 @@ class Tracer:
         edited = [each.position.iteration for each in timeline.edits if isinstance(each, Patch)]
         first = max((iteration for iteration in edited if iteration <= last and not is_bad(iteration)), default=0)
         return left_by(timeline, bisect_left(range(last), True, lo=first, key=is_bad), parameter)
+
+
+def _holds(where: Array, index: Index) -> bool:
+    """An edit of a short batch has fewer rows than an element of another iteration may lie in."""
+    return all(n < size for n, size in zip(index, where.shape, strict=True)) and bool(where[index])

@@ -1,0 +1,220 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from lstmdbg import Debugger, LstmdbgError
+from lstmdbg.cli import main
+from tests import tutorial_lstm
+from tests.setups import all_bits, cells_of, rough_debugger
+
+FORWARD = {
+    "torch's order": "gate-order",
+    "onnx's order": "gate-order",
+    "x first": "concat-order",
+    "converted for [x, h]": "concat-order",
+    "transposed": "transposed-weights",
+    "no bias": "bias-dropped",
+    "bias twice": "bias-doubled",
+    "forget + 1": "forget-bias",
+    "forget - 1": "forget-bias",
+    "keras 2 gates": "gate-activation",
+    "keras 3 gates": "gate-activation",
+    "reset each step": "state-reset",
+    "reset each chunk": "state-reset",
+}
+BACKWARD = {
+    "activated twice": "derivative-of-activated",
+    "sigmoid twice": "derivative-of-activated",
+    "stale c": "stale-c-prev",
+    "stale h": "stale-h-prev",
+    "overwritten": "gradient-not-accumulated",
+    "all overwritten": "gradient-not-accumulated",
+    "last cache": "last-cache-only",
+    "last loss": "last-loss-only",
+    "no dh carry": "carry-dropped",
+    "no dc carry": "carry-dropped",
+    "backward not transposed": "transposed-weights",
+}
+UNLISTED = [
+    *("half the bias", "forget + 2", "steep gates", "coupled gates", "no tanh on c"),
+    *("no square", "carry without f", "mean loss"),
+]
+
+
+def compared(slip, names=None, dtype=np.float64, **shape):
+    weights, x, y = tutorial_lstm.problem(**shape)
+    theirs = tutorial_lstm.run(weights, x, y, slip, dtype)
+    dbg = Debugger(weights=weights, data=x, targets=y, loss="sse")
+    return dbg.compare({name: theirs[name] for name in names or theirs})
+
+
+@pytest.mark.parametrize("slip", FORWARD | BACKWARD)
+def test_each_slip_is_named_from_all_tensors(slip):
+    result = compared(slip, dtype=np.float32)
+    assert (result.match, result.cause, result.also) == (False, (FORWARD | BACKWARD)[slip], [])
+    assert result.first["tensor"].startswith("d") == (slip in BACKWARD)
+
+
+@pytest.mark.parametrize("slip", FORWARD | BACKWARD)
+def test_each_slip_is_named_from_one_tensor(slip):
+    cause = (FORWARD | BACKWARD)[slip]
+    if slip in FORWARD:
+        assert compared(slip, ["h"], seed=1, samples=1, inputs=5).cause == cause
+    result = compared(slip, ["dW_f"], seed=2)
+    if slip == "reset each step":  # c_prev is 0, and so is dW_f, just as when only the first step's is kept
+        assert {result.cause, *result.also} == {cause, "gradient-not-accumulated"}
+    else:
+        assert result.cause == cause
+
+
+@pytest.mark.parametrize("slip", UNLISTED)
+@pytest.mark.parametrize("names", [None, ["dW_f"]])
+def test_an_unlisted_slip_has_no_cause(slip, names):
+    result = compared(slip, names, np.float32)
+    assert (result.match, result.cause) == (False, None)
+    assert result.factor == (pytest.approx(1 / 6, rel=1e-5) if slip == "mean loss" else None)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
+@pytest.mark.parametrize("seed", range(4))
+def test_right_code_matches_in_any_precision(dtype, seed):
+    result = compared("", dtype=dtype, seed=seed, steps=5 + 25 * seed, hidden=5 + 5 * seed, outputs=1)
+    assert (result.match, result.first, result.cause, result.precision) == (True, None, None, dtype.__name__), result
+
+
+def test_float32_that_was_widened_matches_and_a_small_real_error_does_not():
+    weights, x, y = tutorial_lstm.problem()
+    dbg = Debugger(weights=weights, data=x)
+    assert dbg.compare({"h": tutorial_lstm.run(weights, x, y, dtype=np.float32)["h"].tolist()}).match
+    h = tutorial_lstm.run(weights, x, y)["h"]
+    h[1, 4, 2] += 1e-7
+    result = dbg.compare({"h": h})
+    assert (result.first["t"], result.first["element"], result.cause) == (4, (1, 4, 2), None)
+    h[0, 3, 0] = np.nan
+    assert dbg.compare({"h": h}).first["element"] == (0, 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("slip", "names", "first"),
+    [
+        ("forget + 1", ["h", "c"], ("c", 1)),
+        ("forget + 1", None, ("f_gate", 0)),
+        ("reset each chunk", ["h", "loss"], ("h", 3)),
+        ("no dc carry", None, ("dc", 4)),
+        ("stale h", None, ("dW_f", None)),
+    ],
+)
+def test_the_first_difference_is_first_in_the_order_of_computation(slip, names, first):
+    found = compared(slip, names).first
+    assert (found["tensor"], found["t"]) == first
+
+
+@pytest.mark.parametrize(("slip", "said"), [("", "everything matches"), ("stale h", "one does: stale-h-prev")])
+def test_another_loss_setting_is_suggested(slip, said):
+    weights, x, y = tutorial_lstm.problem()
+    result = Debugger(weights=weights, data=x, targets=y).compare(tutorial_lstm.run(weights, x, y, slip))
+    assert (result.match, result.cause, result.other_loss, said in str(result)) == (False, None, "sse", True)
+
+
+def test_one_of_two_biases_lost_in_a_port():
+    weights, x, y = tutorial_lstm.problem()
+    W, b = (np.concatenate([weights[f"{kind}_{gate}"] for gate in "ifgo"]) for kind in "Wb")
+    torch_like = {"weight_hh_l0": W[:, :5], "weight_ih_l0": W[:, 5:], "bias_ih_l0": b[:, 0], "bias_hh_l0": b[::-1, 0]}
+    result = Debugger(weights=torch_like, data=x).compare({"h": tutorial_lstm.run(weights, x, y)["h"]})
+    assert (result.cause, "bias_hh" in result.explanation) == ("bias-dropped", True)
+
+
+def test_stacked_tensors_in_another_order():
+    weights, x, y = tutorial_lstm.problem()
+    theirs, dbg = tutorial_lstm.run(weights, x, y), Debugger(weights=weights, data=x, targets=y, loss="sse")
+    result = dbg.compare({"h": theirs["h"], "dW": np.vstack([theirs[f"dW_{gate}"] for gate in "ifgo"])})
+    assert (result.cause, "order i, f, g, o" in result.explanation) == ("gate-order", True)
+    dbg.run("goto op=loss")
+    z = np.concatenate([dbg.eval(f"seq(z_{gate})") for gate in "iofg"], axis=2)
+    assert "order i, o, f, g" in dbg.compare({"z": z, "dW_f": theirs["dW_f"]}).explanation
+
+
+def test_weights_after_the_update():
+    weights, x, y = tutorial_lstm.problem()
+    dbg = Debugger(weights=weights, data=x, targets=y, loss="sse", lr=0.1)
+    for slip, cause in [("", None), ("stale c", "stale-c-prev")]:
+        result = dbg.compare({"W_f": weights["W_f"] - 0.1 * tutorial_lstm.run(weights, x, y, slip)["dW_f"], "x": x})
+        assert (result.match, result.cause) == (not slip, cause)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_on_any_model(seed):
+    """A pin stands in for their slip. The cursor is elsewhere, and stays."""
+    theirs, dbg = rough_debugger(seed), rough_debugger(seed)
+    dbg.run("goto iteration=2 op=loss")
+    before, lanes = all_bits(dbg), dbg.shell.session.view().schedule.lanes
+
+    def tensors():
+        return {
+            f"{name}_l{lanes[lane][0]}{'_reverse' * (lanes[lane][1] == 'reverse')}": theirs.eval(
+                f"{how}({name}, {cell})"
+            )
+            for lane, cell in cells_of(theirs)
+            for how, name in [("seq", "h"), ("seq", "dc"), ("at", "dW_g")]
+        }
+
+    theirs.run("goto op=dW " + cells_of(theirs)[0][1].replace(",", "").replace("'", ""))
+    assert dbg.compare(tensors()).match
+    theirs.run(f"set at(W_g, {cells_of(theirs)[0][1]})[0, -1] += 0.5")
+    result = dbg.compare(tensors())
+    assert (result.first["tensor"], result.first["layer"], result.cause) == ("h", 0, None)
+    assert all_bits(dbg) == before
+
+
+def test_a_frameworks_output_has_both_directions_and_zeros_at_padding():
+    x, lengths = np.random.default_rng(0).normal(size=(3, 5, 2)), np.array([5, 2, 4])
+    settings = {"data": x, "lengths": lengths, "hidden": 4, "layers": 2, "bidirectional": True}
+    ours, theirs = Debugger(**settings), Debugger(**settings, forget_bias=1)
+    for dbg, cause in [(ours, None), (theirs, "forget-bias")]:
+        dbg.run("continue")
+        result = ours.compare({"h": dbg.eval("y_pred")})
+        assert (result.match, result.cause) == (cause is None, cause)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"dWf": np.zeros((5, 8))}, "did you mean dW_f"),
+        ({"h": np.zeros((6, 2, 5))}, "swap its first two axes"),
+        ({"h": np.zeros((9, 6, 5))}, "batch of 2"),
+        ({"dW_f": np.zeros((8, 5))}, "transpose it"),
+        ({"h_l1": np.zeros((2, 6, 5))}, "lacks"),
+        ({"h_cell": np.zeros((2, 6, 5))}, "no projection"),
+        ({"h": "text"}, "real numbers"),
+        ({}, "nothing to compare"),
+        ({"y": np.zeros((2, 6, 2))}, "nothing to compare"),
+        (np.zeros(3), "arrays by name"),
+        ("missing.npz", "no such file"),
+    ],
+)
+def test_bad_input(arrays, message):
+    weights, x, y = tutorial_lstm.problem()
+    with pytest.raises(LstmdbgError, match=message):
+        Debugger(weights=weights, data=x, targets=y).compare(arrays)
+
+
+def test_the_command_line_and_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights, x, y = tutorial_lstm.problem()
+    np.savez("right.npz", **weights, x=x, y=y, **tutorial_lstm.run(weights, x, y))
+    np.savez("wrong.npz", **tutorial_lstm.run(weights, x, y, "stale c"))
+    np.save("h.npy", tutorial_lstm.run(weights, x, y, "x first")["h"])
+
+    def invoke(*arguments):
+        settings = ["--weights", "right.npz", "--data", "right.npz", "--loss", "sse"]
+        return CliRunner().invoke(main, ["compare", *arguments, *settings])
+
+    assert [invoke(name).exit_code for name in ("right.npz", "wrong.npz", "absent.npz")] == [0, 1, 2]
+    assert "Cause: concat-order" in invoke("h.npy").stdout
+    data = json.loads(invoke("wrong.npz", "--json").stdout)
+    assert (data["match"], data["cause"], data["first"]["tensor"]) == (False, "stale-c-prev", "dz_f")
+    dbg = Debugger(weights=weights, data=x, targets=y, loss="sse")
+    dbg.run("compare wrong.npz")
+    dbg.run('assert result.cause == "stale-c-prev" and result.first.t == 5')
