@@ -8,8 +8,9 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from lstmdbg.explain.doctor.diagnosis import Cause, Diagnosis, Outcome, Trial
+from lstmdbg.explain.doctor.diagnosis import Cause, Diagnosis
 from lstmdbg.explain.doctor.finding import SEVERITIES, Finding
+from lstmdbg.explain.doctor.trials import Outcome, Trial
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, counted, grid, line, number, plain
 
 _STYLES = {"error": BAD, "warning": WARN, "note": FAINT}
@@ -17,7 +18,7 @@ _STYLES = {"error": BAD, "warning": WARN, "note": FAINT}
 
 def report(diagnosis: Diagnosis) -> RenderableType:
     parts = [part for cause in diagnosis.causes for part in _cause(cause)]
-    return Group(*parts, _verdict(diagnosis), Padding(plain(_extent(diagnosis), FAINT), 0, expand=False))
+    return Group(*parts, _verdict(diagnosis), plain(_extent(diagnosis), FAINT))
 
 
 def _cause(cause: Cause) -> Iterator[RenderableType]:
@@ -32,8 +33,11 @@ def _cause(cause: Cause) -> Iterator[RenderableType]:
 
 
 def _trial(trial: Trial, finding: Finding) -> Text:
-    verdict = ("helps", GOOD) if trial.helps else ("removes it", GOOD) if trial.cures else ("does not help", WARN)
-    lines = [line((str(trial.change), NAME), " ", verdict)]
+    verdict = ("helps", GOOD) if trial.helps else ("removes it", GOOD) if trial.cures else ("is not enough", WARN)
+    if trial.cures and not trial.helps and trial.after.score.fails:
+        verdict = "removes it, but the model still does not learn", WARN
+    base = f" (on top of {trial.on_top_of})" if trial.on_top_of else ""
+    lines = [line((str(trial.change), NAME), base, " ", verdict)]
     if (before := _result(trial.before)) + (after := _result(trial.after)):
         lines += [plain(f"before: {before or 'finite'}"), plain(f"after:  {after or 'finite'}")]
     if trial.gauge:
@@ -49,6 +53,8 @@ def _result(outcome: Outcome) -> str:
         return f"NaN or infinity in iteration {outcome.halted:,}"
     if math.isnan(score.loss):
         return ""
+    if math.isnan(score.mean):
+        return f"{score.name} {number(score.loss)}"
     repeat = "" if math.isnan(score.repeat) else f", the last value {number(score.repeat)}"
     return f"{score.name} {number(score.loss)} (the mean gives {number(score.mean)}{repeat})"
 
@@ -66,7 +72,7 @@ def _extent(diagnosis: Diagnosis) -> str:
     edits = f", with {counted(diagnosis.edits, 'edit')}" if diagnosis.edits else ""
     trials = f" and {counted(diagnosis.trials, 'trial')}" if diagnosis.trials else ""
     ran = f"{diagnosis.iterations:,} of {counted(diagnosis.length, 'iteration')}"
-    return f"Checked {diagnosis.scanned:,} of {samples}; ran {ran}{edits}{trials}." + f" Result: {result}." * bool(
+    return f"Checked {diagnosis.scanned:,} of {samples}; ran {ran}{edits}{trials}." + f"\nResult: {result}." * bool(
         result
     )
 
@@ -74,7 +80,7 @@ def _extent(diagnosis: Diagnosis) -> str:
 def as_data(diagnosis: Diagnosis) -> dict[str, Any]:
     """`rules` names the errors and warnings, each cause followed by its symptoms."""
     serious = [cause for cause in diagnosis.causes if cause.finding.severity != "note"]
-    named = [each for cause in serious for each in (cause.finding, *cause.symptoms) if each.severity != "note"]
+    named = [each for cause in serious for each in (cause.finding, *cause.symptoms)]
     return {
         "findings": [_cause_data(cause) for cause in diagnosis.causes],
         "rules": list(dict.fromkeys(each.rule for each in named)),
@@ -91,6 +97,7 @@ def _cause_data(cause: Cause) -> dict[str, Any]:
         data["trial"] = {
             "change": str(trial.change),
             "settings": dict(trial.change.settings),
+            "on_top_of": trial.on_top_of and str(trial.on_top_of),
             "helps": trial.helps,
             "cures": trial.cures,
             "gauge": trial.gauge,

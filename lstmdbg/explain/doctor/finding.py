@@ -29,6 +29,9 @@ class Change:
         return self.label or " ".join(f"{name}={_spelled(value)}" for name, value in self.settings.items())
 
 
+WITHOUT_EDITS = Change(label="undoing the edits of tensors")
+
+
 def setting(**settings: Any) -> Change:
     return Change(settings)
 

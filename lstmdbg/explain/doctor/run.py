@@ -19,7 +19,8 @@ FEWEST_ITERATIONS, MOST_ITERATIONS = 8, 5000
 
 # Work is counted in a forward pass's multiplications; these are what the rest costs in that unit.
 _PER_FRAME, _PER_UNIT, _PER_PARAMETER = 100_000, 400, 50
-_HISTORY_MB = 64
+_FLOAT16 = 4  # NumPy emulates it
+_HISTORY_MB = 128
 
 
 def iteration_work(engine: Engine, batch: int) -> int:
@@ -27,7 +28,8 @@ def iteration_work(engine: Engine, batch: int) -> int:
     frame = sum(_PER_FRAME + batch * (cell.W.size + _PER_UNIT * cell.hidden) for cell in network.cells)
     head = 0 if network.W_out is None else batch * network.W_out.size
     steps = engine.dataset.steps
-    return steps * frame + head * (steps if network.readout == "all" else 1) + _PER_PARAMETER * engine.layout.size
+    work = steps * frame + head * (steps if network.readout == "all" else 1) + _PER_PARAMETER * engine.layout.size
+    return work * (_FLOAT16 if engine.dtype == np.float16 else 1)
 
 
 def affordable(engine: Engine, batch: int) -> int:
@@ -70,6 +72,11 @@ class Run:
     @property
     def is_whole(self) -> bool:
         return self.count == self.timeline.length
+
+    @property
+    def spare_engine(self) -> Engine:
+        """For probes, which would otherwise overwrite the tape that `at` hands out."""
+        return self._player.spare.engine
 
     def at(self, number: int) -> Iteration:
         """Finished, and valid until the next call."""

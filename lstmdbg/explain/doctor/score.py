@@ -17,6 +17,7 @@ _MOST_SAMPLES, _MOST_BATCHES, _MOST_VALUES = 8192, 256, 2**22
 _SAMPLES_FOR_STEP_MEANS = 32
 # To beat a baseline, the loss must be under this share of it. Fitting noise alone gains a little on the mean.
 _BEATS_MEAN, _BEATS_REPEAT = 0.9, 0.97
+_RESEMBLES = 0.5  # an array's column passes for the target's past if it leaves less of its variance than this
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,14 @@ def score(run: Run, weights: Array, control: Control) -> Score:
         step_mean = sum(_blind_loss(name, part) * len(part) for part in steps if len(part)) / len(y)
     can_repeat = name == "mse" and y.ndim == 2 and not run.engine.dataset.has_tokens
     repeat = _repeat_loss(np.concatenate(inputs).astype(float), y) if can_repeat else np.nan
+    resembles = 1 if run.engine.dataset.target_names else _RESEMBLES
     # Where the target is the input itself, or no input resembles it, repeating is no forecast.
-    return Score(name, total / len(y), mean, step_mean, repeat if 1e-9 * mean < repeat < mean else np.nan)
+    return Score(name, total / len(y), mean, step_mean, repeat if 1e-9 * mean < repeat < resembles * mean else np.nan)
 
 
 def _batches(run: Run, weights: Array, control: Control) -> Iterator[Iteration]:
     """Batches spread over the data, or a stream's first ones, run up to the loss with the pins that last held."""
-    engine, training = run.engine, replace(run.training, dropout=0.0, shuffle=False)
-    engine = type(engine)(engine.network, engine.dataset, engine.dtype)
+    engine, training = run.spare_engine, replace(run.training, dropout=0.0, shuffle=False)
     dataset, total = engine.dataset, engine.batches(training)
     assert dataset.y is not None
     affordable = min(
@@ -101,7 +102,7 @@ def _batches(run: Run, weights: Array, control: Control) -> Iterator[Iteration]:
 def _blind_loss(name: str, y: Array) -> float:
     """The least loss of a prediction that ignores the input."""
     if name == "bce":
-        return float(bce(np.broadcast_to(y.mean(axis=0).clip(0, 1), y.shape), y)[0])
+        return float(bce(np.broadcast_to(y.mean(axis=0), y.shape), y)[0]) if 0 <= y.min() <= y.max() <= 1 else np.nan
     if name == "mse":
         return float(y.var(axis=0).mean())
     shares = np.unique(y, return_counts=True)[1] / len(y) if y.ndim == 1 else y.mean(axis=0)

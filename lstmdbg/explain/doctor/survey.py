@@ -68,7 +68,7 @@ class Survey:
     @cached_property
     def padding(self) -> Padding | None:
         """One value fills an end of the samples, to differing lengths, and is rare elsewhere."""
-        for trails in (True, False):
+        for trails in () if self.dataset.target_names else (True, False):  # a table's windows are always full
             x, real = (self.x, self.real) if trails else (self.x[:, ::-1], self.real[:, ::-1])
             values, counts = np.unique(x[:, -1, 0], return_counts=True)
             value = float(values[counts.argmax()])

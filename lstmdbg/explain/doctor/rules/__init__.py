@@ -24,7 +24,6 @@ _CHECKS: tuple[Callable[[Exam], Finding | None], ...] = (
     cells.forget_collapse_at_start,
     training.learning_rate_high,
     gradients.exploding_gradient,
-    training.overflow,
     cells.cell_drift,
     head.dead_output,
     cells.forget_collapse,

@@ -10,9 +10,9 @@ from lstmdbg.explain.doctor.run import is_bounded
 from lstmdbg.model.arrays import Array
 
 SATURATED = 3  # |z| past which a sigmoid is within 0.05 of an end
-_SOME_GATES, _MANY_GATES = 0.1, 0.3
+_FEW_GATES, _SOME_GATES, _MANY_GATES = 0.02, 0.1, 0.3
 _CLOSED = 0.1
-_RUNAWAY = 100
+_RUNAWAY = 10
 _STREAM_STEPS, _DRIFTED, _STILL_GROWING, _MANY_UNITS = 100, 30, 1.5, 0.25
 
 
@@ -21,7 +21,9 @@ def unbounded_activation(exam: Exam) -> Finding | None:
     if not run.unbounded:
         return None
     # A cell that only adds up its inputs stays under this.
-    limit = _RUNAWAY * max(exam.dataset.steps, np.abs(survey.inputs).max(initial=0) * (not exam.dataset.has_tokens))
+    limit = _RUNAWAY * max(
+        exam.dataset.steps, _RUNAWAY * np.abs(survey.inputs).max(initial=0) * (not exam.dataset.has_tokens)
+    )
     beyond = np.flatnonzero(~(run.cell_peaks < min(limit, float(np.finfo(exam.dtype).max) / 2)))
     if not len(beyond):
         return None
@@ -73,7 +75,7 @@ def saturated_init(exam: Exam) -> Finding | None:
     cell = exam.network.cells[lane]
     W = first.parameters["W", lane][:, : cell.W.shape[1]].astype(float)
     scale, usual = float(W.std()), (2 / (cell.hidden + cell.W.shape[1])) ** 0.5
-    if share < _SOME_GATES or not scale > 2 * usual:
+    if share < _FEW_GATES or not scale > 2 * usual:
         return None
     # Trained weights saturate many gates. Those that start out no better than a constant are not trained for this.
     if not fresh and not (exam.trains and share >= _MANY_GATES and not exam.score_before(0).relative < 0.9):
@@ -90,7 +92,7 @@ def saturated_init(exam: Exam) -> Finding | None:
         [setting(init="xavier")] * fresh,
         ("share of saturated gates", lambda other: saturation(other).max()),
         BAD_TRAINING,
-        "note" if exam.score.thrives and not (fresh and share >= _MANY_GATES) else "stands",
+        "note" if exam.score.thrives and not (fresh and share >= _SOME_GATES) else "stands",
     )
 
 
@@ -118,7 +120,8 @@ def forget_collapse(exam: Exam, number: int | None = None) -> Finding | None:
         f"a memory's half-life is {half_life(level):.2g} steps.",
         {"iteration": number, "share": share, "mean": level, "half_life": half_life(level)},
         exam.run.goto(number, "f_gate", lane, exam.dataset.steps - 1),
-        f"Open them with {'forget_bias=1' if fresh else 'a larger bias, as in: set b_f = 1'}. A gate near 1 keeps the cell.",
+        f"Open them with {'forget_bias=1' if fresh else 'a larger bias, as in: set b_f = 1'}. "
+        "A gate near 1 keeps the cell.",
         [setting(forget_bias=1.0)] * fresh,
         ("mean forget gate", lambda other: mean(forget_gates(other, min(number, other.run.last))[lane])),
         POOR_FIT,

@@ -21,7 +21,7 @@ _FROM_NAN = _FROM_BAD_INPUT - {"target-unreachable"} | {"nonfinite-input", "unbo
 
 def nonfinite_input(exam: Exam) -> Finding | None:
     survey, run, gap = exam.survey, exam.run, exam.survey.gap
-    changes, remedy = [], "Fill or remove these values before they reach the model; clipping cannot help."
+    changes, remedy = [], "Mend it where it comes from; clipping and a lower learning rate cannot help."
     numbers: dict[str, object]
     if gap:
         where = exam.dataset.locate(*gap[:4])
@@ -107,7 +107,7 @@ def unscaled_input(exam: Exam) -> Finding | None:
     if exam.dataset.has_tokens or not varies.any() or not len(x := survey.inputs):
         return None
     sizes, spreads = np.sqrt(np.square(x).mean(axis=0)), x.std(axis=0)
-    share = _saturated_by_input(exam, varies)
+    share = _saturated_by_input(exam)
     if (large := np.flatnonzero(varies & (sizes > _LARGE))).size and share >= _SOME_GATES:
         feature = int(large[np.argmax(sizes[large] * np.linalg.norm(_input_weights(exam)[:, large], axis=0))])
         own = _saturated_by_input(exam, np.arange(len(varies)) == feature)
@@ -115,7 +115,7 @@ def unscaled_input(exam: Exam) -> Finding | None:
         effect = f"Alone it saturates {percent(own)} of the first layer's gates at the start"
         effect += f"; all columns together, {percent(share)}." if varies.sum() > 1 else "."
         # Weights that were trained on such input have learned to live with it.
-        is_plain = (share >= _MANY_GATES and exam.setup.is_fresh and not exam.score.thrives) or exam.is_ill
+        is_plain = exam.is_ill or (exam.setup.is_fresh and (share >= _MANY_GATES or not exam.score.thrives))
         is_plain = is_plain or (not exam.trains and share >= 2 * _MANY_GATES)
     elif spreads.max() < _TINY and exam.score.fails:
         feature, own, is_plain = int(spreads.argmax()), 0.0, False
@@ -137,7 +137,7 @@ def unscaled_input(exam: Exam) -> Finding | None:
         exam.run.goto(0, "f_gate"),
         remedy,
         changes,
-        ("share of gates that the input saturates", lambda other: _saturated_by_input(other, varies)),
+        ("share of gates that the input saturates", _saturated_by_input) if own else None,
         _FROM_BAD_INPUT,
         "stands" if is_plain else "note",
     )
@@ -148,8 +148,10 @@ def _input_weights(exam: Exam) -> Array:
     return exam.run.at(0).parameters["W", 0][:, cell.outputs : cell.W.shape[1]].astype(float)
 
 
-def _saturated_by_input(exam: Exam, columns: Array) -> float:
+def _saturated_by_input(exam: Exam, columns: Array | None = None) -> float:
+    """By these columns, or by all that vary."""
     x = exam.survey.inputs
+    columns = exam.survey.low < exam.survey.high if columns is None else columns
     x = x[np.random.default_rng(0).permutation(len(x))[:_STEPS_LOOKED_AT]]
     return mean(np.abs((x * columns) @ _input_weights(exam).T) > SATURATED)
 

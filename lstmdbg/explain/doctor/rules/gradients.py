@@ -7,21 +7,23 @@ import numpy as np
 from lstmdbg.explain.doctor.exam import Exam, at_real_steps, mean, step_norms
 from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, setting
 from lstmdbg.explain.doctor.rules.cells import half_life, saturation
+from lstmdbg.explain.doctor.rules.training import LARGEST_UPDATE
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration, Override
 from lstmdbg.model.schedule import START
 
 _HUGE_NORM, _TAKE_OFF, _THROUGH_TIME = 1000, 100, 1000
-_CALM_ITERATIONS, _CALM_UPDATE, _MOSTLY_SATURATED = 3, 0.1, 0.5
-_FADED, _LONG, _STUCK, _STRUGGLING = 1e-3, 50, 0.8, 0.4
+_CALM_ITERATIONS, _CALM_UPDATE, _WRECKING_UPDATE = 3, 0.1, 0.5
+_MOSTLY_SATURATED = 0.5
+_FADED, _LONG, _STUCK, _STRUGGLING = 1e-3, 50, 0.9, 0.4
 _SHUT = 0.05
 
 
 def signal(exam: Exam, number: int) -> Array:
     """(time, batch): |dc| in the first layer, from the loss at each sample's last step alone."""
     source = exam.run.at(number)
-    engine, overrides = exam.setup.problem.engine(), exam.run.timeline.overrides(number)
+    engine, overrides = exam.run.spare_engine, exam.run.timeline.overrides(number)
     only_last = Override(source.schedule.index_of("dy_pred"), _silence_earlier_steps)
     probe = engine.begin(number, source.state, source.training, [*overrides, only_last])
     probe.finish()
@@ -45,15 +47,15 @@ def _reach(exam: Exam, number: int) -> float:
 def vanishing_gradient(exam: Exam) -> Finding | None:
     score, run = exam.score, exam.run
     unlearned = score.loss / score.step_mean if score.step_mean > 0 else np.nan
-    if not unlearned > _STRUGGLING or score.repeat < _STUCK * score.mean or not exam.is_settled:
+    if not unlearned > _STRUGGLING or score.repeat < score.mean or not exam.is_settled:
         return None
     steps, reach = int(np.median(exam.survey.real.sum(axis=1))), _reach(exam, 0)
-    if reach > 0.75 * steps:
+    if reach > 0.75 * steps or _growth_through_time(exam, 0)[0] > _TAKE_OFF:
         return None
     tape = run.at(0).tape.cells[0]
     levels = {gate: mean(at_real_steps(tape, getattr(tape, f"{gate}_gate"))) for gate in "fio"}
     gate = next((gate for gate in "oi" if levels[gate] < _SHUT), "f")
-    keeps = f", a half-life of {half_life(levels['f']):.2g} steps" if gate == "f" else ""
+    keeps = f", a half-life of {half_life(levels['f']):.1f} steps" if gate == "f" else ""
     # A forget gate at this bias keeps a third of the cell over the whole sample.
     bias = float(np.ceil(np.log(steps)))
     # Every fresh LSTM's gradient fades. That is a fault only if the early steps matter, which a trial can show.
@@ -78,11 +80,15 @@ def vanishing_gradient(exam: Exam) -> Finding | None:
 
 def _take_off(exam: Exam) -> int | None:
     """The first iteration whose gradient is huge, or far above all before it."""
-    norms = exam.run.grad_norms
+    run, targets = exam.run, exam.survey.targets
+    # What the forward pass has already spoilt is no fault of the gradient.
+    spoilt = run.halt and run.timeline.schedule(run.last).place(run.halt.op).phase == "forward"
+    norms = run.grad_norms[: -1 if spoilt else None]
     before = np.maximum.accumulate(np.concatenate([norms[:1], norms[:-1]]))
-    # A summed loss has a gradient to match.
+    # Large targets and a summed loss have a gradient to match.
+    error = np.median(np.abs(targets)) if targets.size and exam.training.loss in ("mse", "sse") else 1
     terms = exam.training.batch * exam.survey.y[0].size if exam.training.loss == "sse" else 1
-    off = ~(norms < _HUGE_NORM * max(terms, 1) ** 0.5) | ((norms > _TAKE_OFF * before) & (norms > 10))
+    off = ~(norms < _HUGE_NORM * max(error, 1) * max(terms, 1) ** 0.5) | ((norms > _TAKE_OFF * before) & (norms > 10))
     return int(off.argmax()) if off.any() and exam.run.engine.has_backward else None
 
 
@@ -106,6 +112,7 @@ def exploding_gradient(exam: Exam) -> Finding | None:
     usual = f", from a median of {np.median(run.grad_norms[:number]):.3g}" if number else ""
     course = f"|dh| grows {growth:.3g}× on its way back, taking off" if growth > 10 else "|dh| is largest"
     clips = exam.training.clips
+    advice = "Smaller recurrent weights remove the cause." if growth > 10 else "Look for an outlier in that batch."
     return Finding(
         "exploding-gradient",
         "error" if run.halt else "warning",
@@ -113,19 +120,19 @@ def exploding_gradient(exam: Exam) -> Finding | None:
         f"Its norm reaches {size:.3g}{usual}. {course} at t={t}{exam.cell_name(lane)}.{run.where_halted()}",
         {"iteration": number, "t": t, "grad_norm": size, "growth": growth},
         run.goto(number, "dh", lane, step),
-        ("Clipping is on; " if clips else "Clip it with clip=1; ")
-        + ("smaller recurrent weights or shorter samples remove the cause." if growth > 10 else "look at that batch."),
+        f"{'Clipping is on already' if clips else 'Clip it with clip=1'}. {advice}",
         [setting(clip=1.0)] * (exam.trains and not clips),
-        ("largest update-to-weight ratio", lambda other: other.run.update_ratios.max()),
+        LARGEST_UPDATE,
         BAD_TRAINING | {"saturated-init"},
-        "stands" if exam.is_ill or not exam.trains else "note",
+        "stands" if exam.is_ill or not exam.trains or run.update_ratios[number] > 1 else "note",
     )
 
 
 def exploding_by_itself(exam: Exam) -> Finding | None:
     """An explosion that no large update led up to: it is in the recurrence, or comes with one batch."""
     number = _take_off(exam)
-    if number is None or (exam.run.update_ratios[max(number - _CALM_ITERATIONS, 0) : number] > _CALM_UPDATE).any():
+    ratios = exam.run.update_ratios[:number]
+    if number is None or (ratios[-_CALM_ITERATIONS:] > _CALM_UPDATE).any() or (ratios > _WRECKING_UPDATE).any():
         return None
     if number < _CALM_ITERATIONS and _growth_through_time(exam, number)[0] < _THROUGH_TIME:
         return None

@@ -91,7 +91,8 @@ def target_unreachable(exam: Exam) -> Finding | None:
         "warning",
         "The head cannot produce some of the targets.",
         f"{percent(share)} of them lie outside {lowest:.4g} to {highest:.4g}, the range of head={head}"
-        f"{' with its weights' * (head == 'linear')}. They run from {survey.target_low:.4g} to {survey.target_high:.4g}.",
+        f"{' with its weights' * (head == 'linear')}. "
+        f"They run from {survey.target_low:.4g} to {survey.target_high:.4g}.",
         {"share": share, "low": lowest, "high": highest},
         exam.run.goto(0, "loss"),
         remedy,

@@ -11,7 +11,7 @@ from lstmdbg.model.arrays import norm
 _BRISK, _WILD = 0.003, 0.1  # update-to-weight ratios: the median, and the largest
 _SLOW, _FROZEN, _BARELY_MOVED = 1e-4, 1e-6, 0.1
 _SOUND_RATIO, _ADAPTIVE_LR = 0.01, {"adam": 0.005, "rmsprop": 0.002}
-_HALF_EPS = 1e-4
+_HALF_EPS, _NO_GRADIENT = 1e-4, 1e-6
 
 
 def _ratio(exam: Exam) -> float:
@@ -19,7 +19,11 @@ def _ratio(exam: Exam) -> float:
     return float(np.median(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf)))
 
 
-_RATIO = "update-to-weight ratio", _ratio
+def _largest_ratio(exam: Exam) -> float:
+    return float(np.fmax.reduce(exam.run.update_ratios))
+
+
+LARGEST_UPDATE = "largest update-to-weight ratio", _largest_ratio
 
 
 def _rounded(value: float) -> float:
@@ -36,7 +40,7 @@ def _sound_lr(exam: Exam) -> float:
 def learning_rate_high(exam: Exam) -> Finding | None:
     run, lr = exam.run, exam.training.lr
     ratios = np.nan_to_num(run.update_ratios, nan=0, posinf=np.inf)
-    if exam.score.thrives or not (ratios.max() > _WILD or (_ratio(exam) > _BRISK and exam.is_ill)):
+    if not exam.trains or exam.score.thrives or not (ratios.max() > _WILD or (_ratio(exam) > _BRISK and exam.is_ill)):
         return None
     number = int(np.argmax(ratios >= min(ratios.max(), _WILD)))
     first, highest = float(run.losses[0]), float(np.fmax.reduce(run.losses))
@@ -46,14 +50,14 @@ def learning_rate_high(exam: Exam) -> Finding | None:
         "learning-rate-high",
         "error" if run.halt else "warning",
         f"At lr={lr:g} the updates overshoot.",
-        f"The update-to-weight ratio is {ratios[number]:.2g} in iteration {number} and {_ratio(exam):.2g} at the median; "
+        f"The update-to-weight ratio is {ratios[number]:.2g} in iteration {number}; "
         f"about 0.001 is usual. The loss starts at {first:.4g} and swings up to {highest:.4g}.{run.where_halted()}",
-        {"iteration": number, "ratio": _ratio(exam), "highest_loss": highest},
+        {"iteration": number, "ratio": float(ratios[number]), "highest_loss": highest},
         run.goto(number, "update"),
         "Lower the learning rate.",
         [setting(lr=lower, **calmer), setting(lr=_rounded(lower / 10), **calmer)],
-        _RATIO,
-        BAD_TRAINING,
+        LARGEST_UPDATE,
+        BAD_TRAINING | {"unbounded-activation"},
         "stands" if ratios[0] > 1 and exam.score.relative > 1 else "dropped",
     )
 
@@ -62,9 +66,11 @@ def learning_rate_low(exam: Exam) -> Finding | None:
     run, training, score, ratio = exam.run, exam.training, exam.score, _ratio(exam)
     if not (score.fails or score.relative > 0.5) or ratio >= _SLOW:
         return None
+    if np.median(run.grad_norms) < _NO_GRADIENT:  # no rate would move them
+        return None
     start = run.at(0).parameters.flat.astype(float)
     moved = norm(run.weights - start) / (norm(start) or 1)
-    if moved * run.timeline.length / run.count > _BARELY_MOVED:
+    if moved * run.timeline.length / run.count > (_BARELY_MOVED if ratio > _SLOW / 10 else 1):
         return None
     summary, remedy = f"At lr={training.lr:g} the weights barely move.", "Raise the learning rate."
     changes = [setting(lr=_rounded(max(10 * training.lr, _sound_lr(exam))))]
@@ -81,7 +87,7 @@ def learning_rate_low(exam: Exam) -> Finding | None:
         run.goto(0, "update"),
         remedy,
         changes,
-        _RATIO,
+        ("update-to-weight ratio", _ratio),
         POOR_FIT,
         "stands" if ratio < _FROZEN and score.relative > 0.5 else "dropped",
     )
@@ -95,7 +101,8 @@ def precision(exam: Exam) -> Finding | None:
             "precision",
             "error" if run.halt else "warning",
             f"eps is 0 in {dtype}, so {training.optimizer} divides by zero where a gradient is small.",
-            f"eps={training.eps:g}, and the least {dtype} is {np.finfo(dtype).smallest_subnormal:.2g}.{run.where_halted()}",
+            f"eps={training.eps:g}, and the least {dtype} is {np.finfo(dtype).smallest_subnormal:.2g}."
+            f"{run.where_halted()}",
             {"eps": training.eps, "dtype": str(dtype)},
             run.goto_position(run.halt) if run.halt else run.goto(0, "update"),
             f"Use {' or '.join(map(str, changes))}.",
@@ -124,7 +131,7 @@ def precision(exam: Exam) -> Finding | None:
 
 
 def overflow(exam: Exam) -> Finding | None:
-    """It holds for every run that halts, so that none passes as healthy."""
+    """It holds for every run that halts."""
     run, dtype = exam.run, exam.dtype
     if run.birth is None or run.halt is None:
         return None
@@ -164,11 +171,14 @@ def no_better_than_baseline(exam: Exam) -> Finding | None:
         numbers,
         run.goto(run.last, "loss"),
         "Train longer or faster. If that gains nothing, the inputs may not hold what the targets need.",
+        explains=frozenset(),
     )
     if not exam.is_settled:
-        summary, remedy = f"The model does not yet beat {rival}.", f"`doctor {run.timeline.length}` runs to the end."
+        summary, length = f"The model does not yet beat {rival}, but the run is not over.", run.timeline.length
+        remedy = f"To judge the whole run: doctor {length}, or on the command line --bound {length}."
         return replace(finding, severity="note", summary=summary, remedy=remedy)
     faster = training.optimizer == "sgd" or training.lr < 0.01
     changes = [setting(optimizer="adam", lr=0.01)] * faster
-    changes += [setting(iterations=min(exam.bound, 5 * run.count), epochs=None)] * (2 * run.count <= exam.bound)
+    if (longer := min(exam.bound, 5 * run.count)) >= 2 * run.count:
+        changes.append(Change({"iterations": longer, "epochs": None}, label=f"iterations={longer}"))
     return replace(finding, changes=changes)

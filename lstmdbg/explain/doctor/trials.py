@@ -1,0 +1,83 @@
+"""Trying a finding's remedies on the side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.explain.doctor.exam import Exam
+from lstmdbg.explain.doctor.finding import WITHOUT_EDITS, Change, Finding
+from lstmdbg.explain.doctor.rules import findings_of
+from lstmdbg.explain.doctor.score import Score
+
+MOST_TRIALS = 8
+_HELPS, _DIVERGED = 0.75, 10
+_MATTERS, _MATTERS_IF_STILL_FAILING = 0.03, 0.15  # gains, as shares of the mean's loss
+
+
+@dataclass(frozen=True)
+class Outcome:
+    score: Score
+    halted: int | None  # the iteration of the first NaN or infinity
+    gauge: float | None
+
+    @classmethod
+    def of(cls, exam: Exam, finding: Finding | None = None) -> "Outcome":
+        gauge = float(finding.gauge[1](exam)) if finding and finding.gauge else None
+        return cls(exam.score, exam.run.halt and exam.run.halt.iteration, gauge)
+
+
+@dataclass(frozen=True)
+class Trial:
+    change: Change
+    on_top_of: Change | None  # an earlier remedy, without which the run halts
+    gauge: str | None
+    before: Outcome
+    after: Outcome
+    helps: bool  # the run is clearly better
+    cures: bool  # the finding is gone
+    remaining: tuple[str, ...]  # the rules that plainly hold with the change
+
+
+class Trials:
+    def __init__(self, exam: Exam) -> None:
+        self.count = 0
+        self._exam = exam
+        self._applied: Change | None = None
+
+    def best(self, finding: Finding) -> Trial | None:
+        tried = []
+        for trial, other in self._each(finding):
+            if trial.helps:
+                if self._exam.run.halt:  # no later remedy could show its worth in a run that halts
+                    self._exam, self._applied = other, trial.change
+                return trial
+            tried.append(trial)
+        return max(tried, key=lambda trial: trial.cures, default=None)
+
+    def _each(self, finding: Finding) -> Iterator[tuple[Trial, Exam]]:
+        exam, gauge = self._exam, finding.gauge and finding.gauge[0]
+        blames_edits = finding.unproven == "stands" and exam.setup.has_tensor_edits
+        for change in [*finding.changes, *[WITHOUT_EDITS] * blames_edits]:
+            if self.count == MOST_TRIALS:
+                return
+            try:
+                setup = exam.setup.changed(change)
+            except LstmdbgError:  # the weights rule it out
+                continue
+            self.count += 1
+            other = Exam(setup, exam.bound, exam.control, f"trying {change}")
+            found = [each for each in findings_of(other) if each.severity != "note"]
+            cures = not other.run.halt and all(each.rule != finding.rule for each in found)
+            remaining = tuple(each.rule for each in found if each.unproven == "stands")
+            outcomes = Outcome.of(exam, finding), Outcome.of(other, finding)
+            yield Trial(change, self._applied, gauge, *outcomes, _helps(exam, other), cures, remaining), other
+
+
+def _helps(exam: Exam, other: Exam) -> bool:
+    before, after = exam.score, other.score
+    if exam.run.halt or other.run.halt:
+        diverges = after.relative > _DIVERGED and other.run.losses[-1] > _DIVERGED * other.run.losses[0]
+        return not other.run.halt and not diverges
+    gain = before.relative - after.relative
+    matters = gain > _MATTERS_IF_STILL_FAILING if after.fails else before.fails or gain > _MATTERS
+    return after.relative < _HELPS * before.relative and after.relative < _DIVERGED and matters
