@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,7 +46,9 @@ def assert_(shell: Shell, text: str) -> Result:
         evidence = _check_run(shell, form, rest) if form else _check_here(shell, rest)
     shell.assertions += 1
     if evidence is not None:
-        where = [f"at {position_text(shell.session.timeline, shell.session.position)}"] if shell.is_open else []
+        where = []
+        if shell.is_open and form != "eventually":
+            where = [f"at {position_text(shell.session.timeline, shell.session.position)}"]
         raise AssertionFailed("\n  ".join([f"assertion failed: {text}", *where, *evidence]))
     return Result(line(("ok", GOOD), f" {text}"), data)
 
@@ -59,6 +62,8 @@ def _check_here(shell: Shell, text: str) -> list[str] | None:
             raise LstmdbgError("a tuple is always true; join the tests with `and`")
     view = shell.view()
     value = expression(view)
+    if isinstance(value, str):
+        raise LstmdbgError(f"{text} is text, not a test")
     if (value.size and value.all()) if isinstance(value, np.ndarray) else value:
         return None
     return message + [f"{part} = {in_brief(each)}" for part, each in expression.operands(view).items()]
@@ -77,7 +82,7 @@ def _check_run(shell: Shell, form: str, text: str) -> list[str] | None:
     if stop is None:
         return None
     session.jump(stop.position)
-    return [each.plain.strip() for each in stop_lines(stop)]
+    return [each.plain.strip() for each in stop_lines(replace(stop, reason="moved"))]
 
 
 def _check_stop(shell: Shell, which: str, expected: bool) -> list[str] | None:

@@ -29,7 +29,9 @@ def _take_force(text: str) -> tuple[str, bool]:
 
 def _written(path: Path, content: bytes, force: bool, *notices: str) -> Result:
     write_file(path, content, force)
-    return Result(plain(f"Wrote {path} ({format_bytes(len(content))})."), {"path": str(path)}, tuple(map(plain, notices)))
+    return Result(
+        plain(f"Wrote {path} ({format_bytes(len(content))})."), {"path": str(path)}, tuple(map(plain, notices))
+    )
 
 
 @command("Script", "save", "FILE [--force]", "path")

@@ -14,7 +14,9 @@ from lstmdbg.commands.scenario_file import read_scenario
 from lstmdbg.commands.script import run_step
 from lstmdbg.commands.shell import Shell
 from lstmdbg.commands.writing import write_file
+from lstmdbg.debugger.breakpoints import NAN_WATCH
 from lstmdbg.debugger.session import Session
+from lstmdbg.debugger.timeline import BEGINNING
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.views.text import WARN, plain
 
@@ -36,6 +38,7 @@ class Journal:
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
         self._session: Session | None = None
+        self._first = shell.session if shell.is_open else None
         self._saver: Saver
         self._written = ""
         self._warned = False
@@ -43,7 +46,7 @@ class Journal:
 
     def record(self) -> list[RenderableType]:
         shell = self._shell
-        if not shell.is_open or shell.quitting:
+        if not shell.is_open or shell.quitting or self._is_untouched():
             return []
         try:
             if shell.session is not self._session:
@@ -56,6 +59,13 @@ class Journal:
             warned, self._warned = self._warned, True
             return [] if warned else [plain(f"--resume will not have this work ({error}); keep it with save", WARN)]
         return []
+
+    def _is_untouched(self) -> bool:
+        """A mere look at a new session must not hide the work before it from --resume."""
+        shell, session = self._shell, self._shell.session
+        moved = session.branch.frontier != BEGINNING or session.changes or shell.variables or shell.displays
+        breakpoints = [(each.number, each.enabled) for each in session.breakpoints]
+        return self._session is None and session is self._first and not moved and breakpoints == [(NAN_WATCH, True)]
 
     def _start(self) -> None:
         folder = journal_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"

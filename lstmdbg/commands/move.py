@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
+from lstmdbg.commands.asserting import AssertionFailed
 from lstmdbg.commands.look import display_lines
 from lstmdbg.commands.parsing import split_command, whole_number
 from lstmdbg.commands.registry import command
@@ -13,11 +14,12 @@ from lstmdbg.commands.result import Result
 from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger import targets
 from lstmdbg.debugger.breakpoints import Stop
+from lstmdbg.debugger.control import Interrupted
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import POSITION_NAMES
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.views.position import cursor_line, position_text, stop_lines
-from lstmdbg.views.text import BAD, FAINT, line, plain
+from lstmdbg.views.text import FAINT, plain
 
 _MOST_REPORTS = 10_000
 _KEYWORD = re.compile(r"(?:^|[\s,]+)(\w+)\s*=(?!=)\s*")
@@ -41,19 +43,26 @@ def _run_to(shell: Shell, target: Position, until: str = "") -> Result:
         lines = [] if stop.error else [text for each in stop.breakpoints for text in each.commands]
         resumes = [text for text in lines if (entry := split_command(text)[0]) and entry.name == "continue"]
         shown.append(result.view)
-        try:
-            for text in lines:
-                shown += [] if text in resumes else [shell.execute(text).view]
-        except LstmdbgError as error:
-            shown.append(line(("A breakpoint's command failed: ", BAD), str(error)))
-            break
+        shown += [_run_on_hit(shell, text) for text in lines if text not in resumes]
         if not resumes or session.position == target or not all(each.commands for each in stop.breakpoints):
             break
         if len(shown) > 2 * _MOST_REPORTS:
             dropped, shown = dropped + len(shown) - _MOST_REPORTS, shown[-_MOST_REPORTS:]
-    return Result(
-        Group(*[plain(f"({dropped:,} earlier reports left out)", FAINT)] * bool(dropped), *shown), result.data
-    )
+    if dropped:
+        shown.insert(0, plain(f"({dropped:,} earlier reports left out)", FAINT))
+    return Result(Group(*shown), result.data)
+
+
+def _run_on_hit(shell: Shell, text: str) -> RenderableType:
+    try:
+        result = shell.execute(text)
+    except LstmdbgError as error:
+        where = position_text(shell.session.timeline, shell.session.position)
+        kind = AssertionFailed if isinstance(error, AssertionFailed) else LstmdbgError
+        raise kind(f"stopped at {where}, where a breakpoint's command failed: {error}") from None
+    if result.interrupted:
+        raise Interrupted
+    return result.view
 
 
 def _count(text: str) -> int:

@@ -57,7 +57,7 @@ class Saver:
     def _put_beside(self, label: str, value: Any) -> tuple[str, str]:
         if id(value) not in self._beside:
             suffix, content = (
-                (value.suffix, value.read_bytes()) if isinstance(value, Path) else numpy_file(_arrays(value))
+                (value.suffix, value.read_bytes()) if isinstance(value, Path) else numpy_file(_arrays(label, value))
             )
             file = self.path.with_name(f"{self.path.stem}.{label}-{hashlib.sha256(content).hexdigest()[:10]}{suffix}")
             write_file(file, content, overwrite=True)
@@ -116,13 +116,15 @@ def _spell_activation(name: str, value: Any) -> str:
     return value
 
 
-def _arrays(value: Any) -> Any:
+def _arrays(name: str, value: Any) -> Any:
     """One array, or a flat dict of them; a list of unequal ones, such as each cell's h0, is numbered."""
-    if isinstance(value, Mapping):
-        flat: dict[str, Any] = {}
-        for key, each in ((key, _arrays(each)) for key, each in value.items() if each is not None):
-            flat |= {f"{key}_{n}": part for n, part in each.items()} if isinstance(each, dict) else {str(key): each}
-        return flat
     if isinstance(value, list) and len({np.shape(each) for each in value}) > 1:
-        return {str(n): _arrays(each) for n, each in enumerate(value)}
-    return np.asarray(value.float() if str(getattr(value, "dtype", "")) == "torch.bfloat16" else value)
+        value = {f"{name}_{n}": each for n, each in enumerate(value)}
+    if not isinstance(value, Mapping):
+        return np.asarray(value.float() if str(getattr(value, "dtype", "")) == "torch.bfloat16" else value)
+    flat: dict[str, Any] = {}
+    for key, each in value.items():
+        if each is not None:
+            arrays = _arrays(str(key), each)
+            flat |= arrays if isinstance(arrays, dict) else {str(key): arrays}
+    return flat

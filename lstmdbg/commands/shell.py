@@ -1,5 +1,6 @@
 """Runs commands against a session. Every front end drives one of these."""
 
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,8 @@ from lstmdbg.debugger.session import DEFAULT_HISTORY_MB, Session
 from lstmdbg.debugger.view import View
 from lstmdbg.errors import LstmdbgError, did_you_mean
 from lstmdbg.views.text import WARN, plain
+
+_ASSIGNMENT = re.compile(r"\w+(\[.*\])?\s*[-+*/]?=(?!=)")
 
 
 class Shell:
@@ -141,7 +144,7 @@ class Shell:
             unknown = str(error).startswith(("cannot read", f"unknown name {word.partition('-')[0]!r}"))
             if unknown and len(word) > 2 and word.replace("-", "").isalpha() and (hint := did_you_mean(word, names)):
                 raise LstmdbgError(f"unknown command {word!r}{hint}") from None
-            if str(error).startswith("cannot read") and "=" in line:
+            if str(error).startswith("cannot read") and _ASSIGNMENT.match(line):
                 raise LstmdbgError(f"{error}; to change a value, start with set") from None
             raise
 

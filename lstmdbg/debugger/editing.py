@@ -83,6 +83,8 @@ def _resolve(view: View, target: ast.expr) -> tuple[str, View, list[Any]]:
             return name, view, []
         case ast.Name(name) if name in POSITION_NAMES:
             raise LstmdbgError(f"{name} is part of the position; use goto {name}=...")
+        case ast.Name(name) if name in SETTING_NAMES:
+            raise LstmdbgError(f"{name} is a setting; it holds from here on with set {name} = ...")
         case ast.Name(name):
             raise LstmdbgError(f"there is no tensor {name!r}{did_you_mean(name, [*TENSORS, *SETTING_NAMES])}")
     raise LstmdbgError(f"{ast.unparse(target)} cannot be assigned to; name a tensor or a part of one")

@@ -29,6 +29,7 @@ _ALIASES = {
     "dy": "dy dy_pred grad_output",
     "dh_n": "dh_n dhn",
     "dc_n": "dc_n dcn",
+    "dropout_masks": "dropout_masks",
 }
 _ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
 _CELL_KEY = re.compile(rf"({'|'.join(STATES)})_(\d{{1,6}})")

@@ -13,7 +13,7 @@ from lstmdbg.formats.tables.delimited import read_delimited
 from lstmdbg.formats.tables.parquet import read_parquet
 from lstmdbg.formats.tables.series import read_series
 from lstmdbg.formats.text import read_text
-from lstmdbg.limits import GIB, check_bytes
+from lstmdbg.limits import GENERATED_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Network
 from lstmdbg.model.tasks import DATA_STREAM, TASKS
@@ -72,7 +72,7 @@ def _task(settings: Settings, report: Report) -> Source:
 def _random(settings: Settings, network: Network, report: Report) -> Source:
     seed = settings.get("seed", 0)
     shape = (settings.get("batch", _RANDOM_SAMPLES), settings.get("window", _RANDOM_STEPS), network.inputs)
-    check_bytes("the random input", 8 * math.prod(shape), GIB, "use a smaller window or batch")
+    check_bytes("the random input", 8 * math.prod(shape), GENERATED_BYTES, "use a smaller window or batch")
     random = np.random.default_rng([seed, DATA_STREAM])
     x: Array
     if network.embedding is None:

@@ -58,7 +58,12 @@ def with_states(dataset: Dataset, extras: Mapping[str, Any], network: Network, r
         _per_cell(name, extras[name], network, dataset.samples, report) if name in extras else None
         for name in ("h0", "c0", "dh_n", "dc_n")
     )
-    dataset, dy = replace(dataset, h0=h0, c0=c0), extras.get("dy")
+    if (masks := extras.get("dropout_masks")) is not None:
+        wanted = [(dataset.samples, dataset.steps, layer.outputs) for layer in network.layers[:-1]]
+        if [mask.shape for mask in np.atleast_1d(masks)] != wanted:
+            raise LstmdbgError(f"dropout_masks has shape {masks.shape}; the inputs of the upper layers have {wanted}")
+        report.found("dropout masks")
+    dataset, dy = replace(dataset, h0=h0, c0=c0, dropout_masks=masks), extras.get("dy")
     if dy is None and dh_n is None and dc_n is None:
         return dataset
     if dataset.y is not None:

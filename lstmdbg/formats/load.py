@@ -71,6 +71,8 @@ def load(settings: Settings) -> Problem:
     network = replace(network, head=head, readout=readout)
     dataset = with_states(dataset, extras, network, report)
     training = _training(settings, source, targets, network, batch, report)
+    if dataset.upstream is not None:
+        training = replace(training, loss="given")
     _note_defaults(settings, network, dataset, training, report)
     return Problem(network, dataset, training, dtype, tuple(report.notes), tuple(report.files))
 

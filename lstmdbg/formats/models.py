@@ -9,7 +9,7 @@ import numpy as np
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.source import Report, refuse
 from lstmdbg.formats.weights.loaded import LoadedWeights
-from lstmdbg.limits import MODEL_BYTES, check_bytes
+from lstmdbg.limits import LAYERS, MODEL_BYTES, check_bytes
 from lstmdbg.model.activations import DEFAULT_ACTIVATIONS, Activation, parse_activations
 from lstmdbg.model.initialise import Blueprint
 from lstmdbg.model.network import Network
@@ -17,7 +17,6 @@ from lstmdbg.model.tape import cell_tape_bytes
 from lstmdbg.settings import SIZE, Setting, Settings
 
 _HIDDEN = 32
-_MOST_LAYERS = 1000
 _FEW_IDS = 10_000
 _PARAMETER_COPIES = 6  # the initial ones, the current, the updated, the gradient and two moments
 _OUTPUT_COPIES = 6  # logits, y_pred, y_true and the gradients
@@ -68,8 +67,8 @@ def blueprint(settings: Settings, inputs: int, has_tokens: bool) -> Blueprint:
         refuse(settings, ["forget_bias"], "the gates have no bias")
     hidden = _hidden(settings) or [_HIDDEN]
     layers = settings.get("layers", len(hidden))
-    if layers > _MOST_LAYERS:
-        raise LstmdbgError(f"{layers:,} layers are over the limit of {_MOST_LAYERS:,}")
+    if layers > LAYERS:
+        raise LstmdbgError(f"{layers:,} layers are over the limit of {LAYERS:,}")
     if len(hidden) not in (1, layers):
         raise LstmdbgError(f"hidden lists {len(hidden)} layers, but layers={layers}")
     activations = {

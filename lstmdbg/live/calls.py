@@ -91,15 +91,33 @@ class Call:
     final: tuple[Tensor, ...]  # h_n and c_n
     dtype: torch.dtype  # that it was computed in
     dropout: float  # as it acted in this call
+    random_state: Tensor | None  # the CPU's, from which its dropout masks were drawn
     gradients: dict[str, Gradient] = field(default_factory=dict)  # dy, dh_n and dc_n
     dx_is_finite: bool = True
     not_finite: str = ""  # what PyTorch showed a NaN or an infinity in
     due: bool = False  # for a test of the condition
 
+    @property
+    def lacks_dropout(self) -> bool:
+        return bool(self.dropout) and self.random_state is None
+
+    def _dropout_masks(self, random_state: Tensor) -> Tensor:
+        """Drawn again as PyTorch drew them: for one layer after the other, with time first."""
+        cells, _, units = per_cell(self.final[0]).shape
+        directions = 2 if "weight_ih_l0_reverse" in self.weights else 1
+        positions = self.x.shape[:-1] if self.layout.packing else self.layout.sequence(self.x).shape[:2][::-1]
+        ones, layout = self.final[0].new_ones(*positions, directions * units), Layout(False, self.layout.packing)
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(random_state)
+            masks = [torch.dropout(ones, self.dropout, True) for _ in range(cells // directions - 1)]
+        return torch.stack([layout.sequence(mask) for mask in masks])
+
     def settings(self) -> dict[str, Any]:
         """What opens this call in the debugger."""
         data = {"x": self.layout.sequence(self.x), "lengths": self.layout.lengths()}
         data |= zip(("h0", "c0"), map(per_cell, self.initial), strict=False)
+        if self.random_state is not None:
+            data["dropout_masks"] = self._dropout_masks(self.random_state)
         for name, gradient in self.gradients.items():
             data[name] = (self.layout.sequence if name == "dy" else per_cell)(gradient.on_output())
         return {

@@ -44,6 +44,11 @@ def weights_of(lstm: Recurrent) -> dict[str, Tensor]:
     return {name: weight.detach() for name, weight in pairs if weight is not None}
 
 
+def dropout_of(module: nn.Module) -> float:
+    """As it acts in the next call."""
+    return module.dropout * (module.training and module.num_layers > 1) if isinstance(module, nn.LSTM) else 0
+
+
 @contextmanager
 def after_every_call(hook: Hook) -> Iterator[None]:
     """The hook is global, because one on a module would go into each copy and pickle that is made of the model."""

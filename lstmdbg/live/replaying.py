@@ -40,9 +40,9 @@ class Replay:
 
     def caveats(self) -> list[str]:
         call, found = self.call, []
-        if call.dropout:
+        if call.lacks_dropout:
             found.append(
-                f"PyTorch dropped {call.dropout:.0%} of the values between layers, and does not tell which. The replay "
+                f"The GPU dropped {call.dropout:.0%} of the values between layers, and does not tell which. The replay "
                 "has no dropout: only layer 0's forward pass has PyTorch's numbers."
             )
         if call.dtype == torch.bfloat16:

@@ -18,7 +18,7 @@ from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.weights.common import choose
 from lstmdbg.live.calls import Call, Layout, arguments, computing_dtype, copies, finite, has_values
 from lstmdbg.live.captures import INPUT_GRADIENT, LOSS, Capture, capture
-from lstmdbg.live.modules import after_every_call, find_lstms, weights_of
+from lstmdbg.live.modules import after_every_call, dropout_of, find_lstms, weights_of
 from lstmdbg.live.replaying import Replay, needs_gradients, testable
 from lstmdbg.live.taps import Tap, at_end_of_backward, graph_is_retained, in_backward
 from lstmdbg.settings import SIZE, Setting
@@ -76,6 +76,7 @@ class watch:
         self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
         self._weights: dict[str, dict[str, Tensor]] = {}
         self._latest: Call | None = None
+        self._random_state: Tensor | None = None  # before the latest call with dropout
         self._waiting: dict[Call, weakref.ref[Tap]] = {}  # to be looked at, once their gradient has come
         self._reached: list[Tap] = []  # by this backward pass
         self._unopened: list[Capture] = []
@@ -90,6 +91,12 @@ class watch:
             if isinstance(module, nn.LSTM):
                 on_call(module, args, kwargs, output)
 
+        def before(module: nn.Module, args: Any) -> None:
+            if dropout_of(module):
+                keep_random_state()
+
+        keep_random_state = _uncompiled(self._keep_random_state)
+        self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(before))
         self._hooks.enter_context(after_every_call(hook))
         return self
 
@@ -109,6 +116,9 @@ class watch:
         if self._latest and not finite(torch.as_tensor(loss)):
             self._latest.not_finite = self._latest.not_finite or LOSS
             self._look_at([self._latest])
+
+    def _keep_random_state(self) -> None:
+        self._random_state = torch.get_rng_state()
 
     def _on_call(self, lstm: nn.LSTM, args: Any, kwargs: Any, result: Any) -> None:
         if (name := self._names.get(lstm)) is None or not has_values(result[1][0]):
@@ -131,7 +141,8 @@ class watch:
             copies(initial),
             copies(outputs[1:]),
             computing_dtype(outputs[0]),
-            lstm.dropout * (lstm.training and lstm.num_layers > 1),
+            dropout_of(lstm),
+            self._random_state if dropout_of(lstm) and x.is_cpu else None,
         )
         has_graph = outputs[0].requires_grad
         turn = self.step if has_graph else self._calls_without_graph[name]
@@ -232,8 +243,8 @@ class watch:
                 elif replay.stop.breakpoints:
                     self._tested = set()
                     return replay
-                elif call.dropout:
-                    self._say(f"when is tested on {call.name} without its dropout, as PyTorch does not tell its masks")
+                elif call.lacks_dropout:
+                    self._say(f"when is tested on {call.name} without its dropout, as a GPU does not tell its masks")
         return None
 
     def _replay(self, call: Call, when: str | None = None) -> Replay | None:

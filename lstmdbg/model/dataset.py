@@ -33,6 +33,7 @@ class Dataset:
     h0: Sequence[Array] | None = None  # for each cell, (samples, units)
     c0: Sequence[Array] | None = None
     upstream: Upstream | None = None
+    dropout_masks: Array | None = None  # (layers - 1, samples, time, units), scaled; in place of drawn ones
     features: Sequence[str] = ()  # names of the input columns, where they have names
     target_names: Sequence[str] = ()
     vocabulary: Sequence[str] = ()  # the text of each token id

@@ -120,8 +120,9 @@ class Iteration:
 
         signal = self._embedded()
         for depth, (layer, tapes) in layers:
-            if depth and self.training.dropout:
-                signal = signal * self._draw_dropout_mask(depth, signal.shape)
+            if depth and (self.training.dropout or self.dataset.dropout_masks is not None):
+                self.dropout_masks[depth] = self._dropout_mask(depth, signal.shape)
+                signal = signal * self.dropout_masks[depth]
             if self.mask is not None and layer.masked:  # whatever fills the padding, even NaN, must not reach dW
                 signal = np.where(self.mask.T[:, None], signal, 0)
             for tape in tapes:
@@ -172,11 +173,12 @@ class Iteration:
     def _token_ids(self) -> Array:
         return self.inputs if self.mask is None else np.where(self.mask, self.inputs, 0)
 
-    def _draw_dropout_mask(self, depth: int, shape: tuple[int, ...]) -> Array:
+    def _dropout_mask(self, depth: int, shape: tuple[int, ...]) -> Array:
+        if (given := self.dataset.dropout_masks) is not None:
+            return given[depth - 1][self.rows].transpose(1, 2, 0).astype(self.engine.dtype)
         random = np.random.default_rng([self.training.seed, _DROPOUT_STREAM, self.number, depth])
         kept = random.random(shape, np.float32) >= self.training.dropout
-        self.dropout_masks[depth] = kept * self.engine.dtype.type(1 / (1 - self.training.dropout))
-        return self.dropout_masks[depth]
+        return kept * self.engine.dtype.type(1 / (1 - self.training.dropout))
 
     def _load_final_state_gradients(self) -> None:
         upstream = self.dataset.upstream

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.limits import GIB, check_bytes
+from lstmdbg.limits import GENERATED_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 
 DATA_STREAM = 6
@@ -32,7 +32,7 @@ class Task:
     def generate(self, steps: int, seed: int) -> tuple[Array, Array]:
         if steps < self.shortest:
             raise LstmdbgError(f"the {self.name} task needs a window of at least {self.shortest}, not {steps}")
-        check_bytes(f"the {self.name} task's data", 16 * self.samples * steps, GIB, "use a shorter window")
+        check_bytes(f"the {self.name} task's data", 16 * self.samples * steps, GENERATED_BYTES, "use a shorter window")
         return self.make(np.random.default_rng([seed, DATA_STREAM]), self.samples, steps)
 
 

@@ -56,7 +56,9 @@ def stop_lines(stop: Stop) -> list[Text]:
     if stop.error:
         lines.append(line(("The condition failed: ", BAD), stop.error))
     lines += [plain(f"  {text} = {in_brief(value)}") for text, value in stop.operands.items()]
-    headline = {"end": "End of the run.", "interrupted": "Interrupted."}.get(stop.reason)
+    headline = {"end": "End of the run.", "interrupted": "Interrupted.", "until": "The condition holds."}.get(
+        stop.reason
+    )
     return [plain(headline, WARN), *lines] if headline else lines
 
 

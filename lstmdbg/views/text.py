@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 BAD, WARN, GOOD, NAME, FAINT = "bold red", "yellow", "green", "bold cyan", "dim"
 
+_LISTED = 6  # a larger array is summarised on one line
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -41,7 +42,7 @@ def grid(rows: Iterable[Iterable[str | Text]], header: Iterable[str] = ()) -> Ta
 
 
 def number(value: Any, digits: int = 4) -> str:
-    return f"{value:.{digits}g}" if isinstance(value, float | np.floating) else str(value)
+    return f"{value + 0:.{digits}g}" if isinstance(value, float | np.floating) else str(value)
 
 
 def counted(count: int, noun: str) -> str:
@@ -54,14 +55,17 @@ def in_full(value: Any) -> str:
         return np.array2string(value, max_line_width=76, precision=6, threshold=256)
     if isinstance(value, Mapping):
         return "\n".join(f"{key}: {in_brief(each)}" for key, each in value.items())
-    return _nested(value) if isinstance(value, list | tuple) else str(value)
+    if isinstance(value, list | tuple):
+        has_arrays = any(isinstance(each, np.ndarray) and each.size > _LISTED for each in value)
+        return "\n".join(map(in_full, value)) if has_arrays else _nested(value)
+    return str(value)
 
 
 def in_brief(value: Any) -> str:
     """On one line."""
     if not isinstance(value, np.ndarray) or not value.ndim:
         return _nested(value)
-    if value.size <= 6:
+    if value.size <= _LISTED:
         return _nested(value.tolist())
     if value.dtype == bool:
         return f"{value.shape}, {np.count_nonzero(value):,} of {value.size:,} true"
@@ -86,13 +90,21 @@ def _nested(value: Any) -> str:
 
 def to_text(renderable: RenderableType, width: int = 100) -> str:
     out = io.StringIO()
-    show(Console(file=out, width=width, color_system=None), renderable)
+    _print(Console(file=out, width=width, color_system=None), renderable)
     return "\n".join(row.rstrip() for row in out.getvalue().splitlines())
 
 
 def show(console: Console, renderable: RenderableType) -> None:
+    if console.is_terminal:
+        _print(console, renderable)
+    elif text := to_text(renderable, console.width):  # without the spaces that pad a table
+        console.out(text, highlight=False)
+
+
+def _print(console: Console, renderable: RenderableType) -> None:
     """Lines of text are left whole, so that a path or a command in them can be copied or searched for."""
-    for part in getattr(renderable, "renderables", ()):
-        show(console, part)
-    if not hasattr(renderable, "renderables"):
+    if isinstance(renderable, Group):
+        for part in renderable.renderables:
+            _print(console, part)
+    else:
         console.print(renderable, soft_wrap=isinstance(renderable, Text), markup=False, highlight=False, emoji=False)

@@ -219,7 +219,21 @@ def test_a_nan_that_the_replay_does_not_have_is_said_to_be_so(culprit, origin):
     assert "stays finite" in watcher.captures[0].report
 
 
-def test_dropout_is_never_passed_over_in_silence():
+@pytest.mark.parametrize("form", ["time first", "batch first", "unbatched", "packed"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 2e-5)])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_dropout_is_replayed_with_pytorchs_masks(form, dtype, tolerance, bidirectional):
+    lstm = nn.LSTM(2, 5, 3, dropout=0.4, batch_first=form == "batch first", bidirectional=bidirectional, dtype=dtype)
+    x = torch.randn(4, 3, 2, dtype=dtype)
+    x = {"unbatched": x[0], "packed": pack_padded_sequence(x, [2, 4, 3], enforce_sorted=False)}.get(form, x)
+    with watch(lstm, when="h.max() < 100") as watcher:
+        lstm(x)[1][0].sum().backward()
+    assert_same_gradients(reopened(watcher.captures[0]), lstm, tolerance)
+    assert "differs" not in watcher.captures[0].report
+
+
+def test_dropout_whose_masks_are_unknown_is_never_passed_over_in_silence(monkeypatch):
+    monkeypatch.setattr(watch, "_keep_random_state", lambda self: None)  # as on a GPU
     with watch(lstm := nn.LSTM(2, 8, 2, dropout=0.5), when="h.max() < 100") as watcher:
         lstm(torch.ones(4, 3, 2))[0].sum().backward()
     assert "no dropout" in str(Debugger().run(f"source {shlex.quote(str(watcher.captures[0].path))}"))

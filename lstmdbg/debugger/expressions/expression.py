@@ -257,7 +257,20 @@ def travel_keywords(node: ast.Call, function: str) -> Callable[[Scope], dict[str
 def _travel(node: ast.Call, function: str) -> Evaluator:
     keywords = travel_keywords(node, function)
     inner = Expression(node.args[0])
+    loop = _loop_of(node)
+    if loop and any(_loop_of(each) in (loop, "history") for each in ast.walk(inner.node)):
+        raise LstmdbgError(f"{loop}() cannot hold history() or itself")  # each level would multiply the work
     return lambda scope: scope.travel(function, inner, keywords(scope))
+
+
+def _loop_of(node: ast.AST) -> str | None:
+    """ "history" or "seq", if the node evaluates its argument many times."""
+    match node:
+        case ast.Call(ast.Name("seq"), [ast.Name()]):
+            return None
+        case ast.Call(ast.Name("seq" | "history" as name)):
+            return name
+    return None
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:

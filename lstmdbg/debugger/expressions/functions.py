@@ -43,7 +43,10 @@ def check_size(elements: float) -> None:
 def check_broadcast(*values: Any) -> None:
     shapes = [shape for value in values if (shape := getattr(value, "shape", ()))]
     if len(shapes) > 1 and len(set(shapes)) > 1:
-        check_size(math.prod(np.broadcast_shapes(*shapes)))
+        try:
+            check_size(math.prod(np.broadcast_shapes(*shapes)))
+        except ValueError:
+            raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not fit together") from None
 
 
 def _elementwise(function: Function, arity: int) -> Function:

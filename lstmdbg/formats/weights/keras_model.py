@@ -47,7 +47,9 @@ def read_keras(path: Path, module: str | None) -> LoadedWeights:
     if mask_value is not None and len(stack) > 1 and file.version == (3, 16, 0):
         first, *others = network.layers
         network = replace(network, layers=(first, *(replace(layer, masked=False) for layer in others)))
-        notes.append(Note("found", "saved by Keras 3.16.0, which masks only the first recurrent layer; so does this run"))
+        notes.append(
+            Note("found", "saved by Keras 3.16.0, which masks only the first recurrent layer; so does this run")
+        )
 
     head, activation = _head(wiring, stack[-1], network, file.version)
     if head:
