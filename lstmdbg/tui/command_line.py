@@ -113,12 +113,12 @@ class CommandLine(Input):
             (self.screen.focus_next if by > 0 else self.screen.focus_previous)()
         elif not self._scene.busy and (found := complete(self._scene.shell, self.value[: self.cursor_position])):
             unique = tuple({each.text: each for each in found}.values())
-            self._insert(found[0].start, os.path.commonprefix([each.text for each in unique]))
+            self._insert(found[0].start, os.path.commonprefix([each.text for each in unique]))  # noqa: RUF071
             menu.choices, menu.index = unique if len(unique) > 1 else (), -1
         menu.act(("redraw",))
 
     def _insert(self, start: int, text: str) -> None:
-        self.value = self._completed = self.value[:start] + text + self.value[self.cursor_position :]
+        self._completed = self.value = self.value[:start] + text + self.value[self.cursor_position :]
         self.cursor_position = start + len(text)
 
     def close_menu(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 from textual.binding import Binding
 
 from lstmdbg.views.charts.rows import Action
@@ -38,16 +39,16 @@ BACK = Key("f4,ctrl+o", "F4 or ^o", ("move", "back"), "back: the previous stop")
 KEYS = (
     *(key for pair in MOVES[::-1] for key in pair),
     BACK,
-    Key("escape", "Esc", ("escape",), "stop a command; back to typing"),
-    Key("ctrl+c", "^c", ("interrupt",), "stop a command; clear the line"),
+    Key("escape", "Esc", ("escape",), "stop; back to typing"),
+    Key("ctrl+c", "^c", ("interrupt",), "stop; clear the line"),
     Key("f2", "F2", ("turn", 1), "next view"),
     Key("shift+f2,f14", "⇧F2", ("turn", -1), "previous view"),
     Key("f3", "F3", ("toggle_dark",), "light or dark"),
     Key("f1", "F1", ("help",), "this help"),
-    Key("ctrl+q", "^q", ("quit",), "quit; --resume brings it back"),
+    Key("ctrl+q", "^q", ("quit",), "quit"),
 )
 _ELSEWHERE = {
-    "Tab": "complete; if empty, enter a view",
+    "Tab": "complete; enter the view",
     "↑ ↓": "earlier lines",
     "PgUp PgDn": "scroll the output",
     "^p": "palette, screenshots",
@@ -67,6 +68,6 @@ def bindings() -> list[Binding]:
 
 
 def key_help() -> RenderableType:
-    pairs = [(plain(shown, NAME), text) for shown, text in [*((k.shown, k.help) for k in KEYS), *_ELSEWHERE.items()]]
-    rows = [[*pairs[at], *(pairs[at + 1] if at + 1 < len(pairs) else ())] for at in range(0, len(pairs), 2)]
+    pairs: list[tuple[Text, str]] = [(plain(shown, NAME), text) for shown, text in [*((k.shown, k.help) for k in KEYS), *_ELSEWHERE.items()]]
+    rows: list[list[Text | str]] = [[*pairs[at], *(pairs[at + 1] if at + 1 < len(pairs) else ())] for at in range(0, len(pairs), 2)]
     return Group(grid(rows), plain(_MARKS, FAINT), plain("Type help for the commands; anything else is an expression."))

@@ -6,7 +6,7 @@ TABS = ("cell", "tensors", "heat", "hist", "table", "text", "loss", "predict", "
 
 _WIDE, _TALL, _WIDEST = 130, 36, 175
 _SIDE, _NARROW_CELL = 56, 48
-_EQUATIONS, _DIAGRAM, _CAPTION, _FULL_CAPTION = 11, 9, 2, 9
+_EQUATIONS, _DIAGRAM, _CAPTION, _FULL_CAPTION = 11, 9, 2, 8
 _DOCKED = ("loss", "predict", "flow", "breaks")
 _LEAST_PANE = 6
 
@@ -20,8 +20,9 @@ def arrange(width: int, height: int, tab: str, transcript: int, narration: int, 
     """`transcript` is the rows that the last result needs, and `narration` those of a scenario's comments."""
     places: dict[str, Region] = {}
     free = Region(0, 0, width, height)
-    for name, rows in (("command", -1), ("footer", -1))[::-1]:
-        places[name], free = _cut(free, rows)
+    places["footer"], free = _cut(free, -1)
+    line, free = _cut(free, -1)
+    places["prompt"], places["command"] = line.split_vertical(3)
     for name, rows in (("header", 1), ("timeline", 2 * (height >= 16)), ("tabs", 1), ("narration", -narration)):
         places[name], free = _cut(free, rows)
     wide = is_wide(width, height)
@@ -34,7 +35,7 @@ def arrange(width: int, height: int, tab: str, transcript: int, narration: int, 
         places["caption"], free = _cut(free, -_CAPTION * (free.height >= _EQUATIONS + _CAPTION - 3))
         left = max(_NARROW_CELL, min(_SIDE, width // 2)) if width >= 70 else width
         places["cell"], free = free._replace(width=left), Region(left + 1, free.y, width - left - 1, free.height)
-    places["heat" if tab == "cell" or (wide and tab == "tensors") else tab] = free
+    places["heat" if tab == "cell" else tab] = free
     return {name: region for name, region in places.items() if region.width > 0 and region.height > 0}
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
-from rich.console import Group
 from textual.binding import Binding, BindingType
 from textual.timer import Timer
 
@@ -70,7 +69,7 @@ class Narration(Panel, can_focus=True):
         ]
 
     def wanted(self, width: int) -> int:
-        return 1 + (len(self._wrapped(width)) if self.has_focus else 0)
+        return 1 + (max(2, len(self._wrapped(width))) if self.has_focus else 0)
 
     def draw(self, width: int, height: int) -> list[Row]:
         state = "playing" if self.playing else "the end" if self.done == self._pages else "paused"
@@ -81,8 +80,8 @@ class Narration(Panel, can_focus=True):
         ]
         back = [Span("F9", KEY), Span(" back to the scenario ", FAINT)]
         note = f"{self.done} of {self._pages}, {state}"
-        title = self.title(f" {self.scenario.path.stem}", width, note, buttons if self.has_focus else back)
-        return [on_bar(fitted(row, width)) for row in (title, *self._wrapped(width))]
+        title = self.title(f" {self.scenario.path.stem} ", width, note, buttons if self.has_focus else back)
+        return [on_bar(fitted(row, width)) for row in (title, *self._wrapped(width), [], [])]
 
     def run_through(self, line: int) -> None:
         count = sum(step.line <= line for step in self.scenario.steps)
@@ -137,7 +136,7 @@ class Narration(Panel, can_focus=True):
                 return result
             self._furthest = max(self._furthest, number)
         self.done, self.strayed = count, False
-        return result if count <= len(self.scenario.steps) else Result(Group())
+        return result if count <= len(self.scenario.steps) else Result()
 
     def _arrived(self, result: Result) -> None:
         self._set_playing(self.playing and result.data.get("reason") not in ("failed", "interrupted"))

@@ -69,8 +69,8 @@ class Runner:
         self._on_done(job, future.result())
 
     def _work(self, job: Job) -> Result:
-        result = _guarded(job.work)
-        settling = _guarded(self._prepare)
+        result = guarded(job.work)
+        settling = guarded(self._prepare)
         return settling if settling.data else result
 
     def _prepare(self) -> Result:
@@ -83,7 +83,7 @@ class Runner:
             return Result()
 
 
-def _guarded(work: Callable[[], Result]) -> Result:
+def guarded(work: Callable[[], Result]) -> Result:
     try:
         return work()
     except Exception as error:  # no command may end the app

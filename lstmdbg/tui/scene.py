@@ -7,22 +7,25 @@ from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.view import NotComputed, View
 from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.arrays import Array
 from lstmdbg.model.tensors import TENSORS
-from lstmdbg.views.charts.rows import Ink
+from lstmdbg.views.charts.rows import Ink, one_line
 from lstmdbg.views.text import in_brief
 
 T = TypeVar("T")
 
+FIRST_SHOWN = "c"
 _REMEMBERED = 2000
 
 
 class Scene:
     """While `busy`, a command owns the debugger, and only its progress and records may be read."""
 
-    def __init__(self, shell: Shell) -> None:
-        self.shell = shell
+    def __init__(self, shell: Shell, welcomes: bool) -> None:
+        self.shell, self.welcomes = shell, welcomes
         self.ink: Ink = "dark"
         self.busy = False
+        self._batch = 1
         self.displays: dict[str, str] = {}
         self._memo: dict[Hashable, Any] = {}
         self._begin()
@@ -30,7 +33,7 @@ class Scene:
     def _begin(self) -> None:
         self.session: Session = self.shell.session
         self.view: View = self.session.view()
-        self.name, self.sample, self.row = "f_gate", 0, 0
+        self.name, self.sample, self.row = FIRST_SHOWN, 0, 0
         self.column: int | None = None  # None follows the cursor, and so does a lane of None
         self.lane: int | None = None
         self.findings: list[dict[str, Any]] | None = None
@@ -39,7 +42,7 @@ class Scene:
     def prepare(self) -> None:
         """On the command's thread, whatever may take long: drawing must never replay."""
         view = self.shell.session.view()
-        view.player.play(view.timeline, *view.position)
+        self._batch = view.run.batch  # this plays the iteration
         self.displays = {text: _displayed(view, text) for text in self.shell.displays}
 
     def catch_up(self) -> None:
@@ -50,12 +53,14 @@ class Scene:
         if (before.position, before.place.lane) != (self.view.position, self.view.place.lane):
             self.column = None if TENSORS[self.name].kind == "frame" else self.column
             self.lane = self.lane if before.place.lane == self.view.place.lane else None
-        self.batch = self.view.run.batch
+        self.batch = self._batch
         self.sample = min(self.sample, self.batch - 1)
 
-    def show_birth(self) -> None:
-        """Point at the value that stopped the run, if a NaN or an infinity did."""
-        birth = self.session.stop.birth
+    def show_stop(self) -> None:
+        """Point at what stopped the run: a breakpoint's tensor, or the element in which a NaN was born."""
+        birth, op = self.session.stop.birth, self.view.place.op
+        if self.session.stop.breakpoints and op in TENSORS and TENSORS[op].kind == "frame":
+            self.name, self.lane, self.column = op, None, None
         if birth and birth.tensor in TENSORS and birth.element:
             self.name, self.lane, self.column = birth.tensor, None, None
             if TENSORS[self.name].kind in ("frame", "once"):
@@ -86,10 +91,19 @@ class Scene:
             self._memo[key] = compute()
         return self._memo[key]
 
-    def where(self, view: View, sample: bool = True) -> str:
+    def as_text(self, ids: Array) -> list[str]:
+        vocabulary = self.view.engine.dataset.vocabulary
+        return [
+            one_line(vocabulary[n].replace("\n", "↵")) if 0 <= n < len(vocabulary) else "?" for n in ids.astype(int)
+        ]
+
+    def where(self, view: View, sample: bool = True, brief: bool = False) -> str:
         """The layer, direction and sample, of those that there is a choice of."""
         lanes, place = view.schedule.lanes, view.place
-        parts = [f"layer {place.layer}"] * (lanes[-1][0] > 0) + [place.direction] * (len(lanes) > lanes[-1][0] + 1)
+        layer, way = f"layer {place.layer}", place.direction
+        if brief:
+            layer, way = f"L{place.layer}", "rev" if way == "reverse" else "fwd"
+        parts = [layer] * (lanes[-1][0] > 0) + [way] * (len(lanes) > lanes[-1][0] + 1)
         return " ".join(parts + [f"sample {self.sample}"] * (sample and self.batch > 1))
 
 

@@ -1,6 +1,6 @@
 """Any tensor as rows and columns, read one visible block at a time."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +42,15 @@ class Sheet:
         self._axes = self._whole.ndim
         class_ids = self.name == "y_true" and self._axes == 2 and self.view.engine.network.readout == "all"
         self.over_time = self.per_sample and (self._axes == 3 or class_ids)
-        self.shape = self._laid_out(self._whole).shape  # type: ignore[assignment]
+        self.shape = self._laid_out(self._whole).shape  
         self.computed = range(self.shape[1])
+
+    @property
+    def row_names(self) -> Sequence[str]:
+        """The data's own names for the rows, where it has any."""
+        dataset, is_input = self.view.engine.dataset, self.name in ("x", "dx") and self.view.place.layer == 0
+        names = dataset.features if is_input else dataset.target_names if "y_" in self.name else ()
+        return names if len(names) == self.shape[0] else ()
 
     def block(self, rows: range, columns: range) -> Block:
         values, edited = np.zeros((len(rows), len(columns))), np.zeros((len(rows), len(columns)), bool)

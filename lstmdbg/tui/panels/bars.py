@@ -64,6 +64,13 @@ class Tabs(Panel):
         return [on_bar(spread(row, [Span("F2", KEY, ("turn", 1)), Span(" next view ", FAINT, ("turn", 1))], width))]
 
 
+class Prompt(Panel):
+    live = True
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        return [[Span(" … " if self.scene.busy else " › ", KEY)]]
+
+
 class Footer(Panel):
     def subject(self) -> Hashable:
         return None
@@ -72,7 +79,7 @@ class Footer(Panel):
         moves = [(f"F{5 + n}", forward.action[1], forward.action) for n, (forward, _) in enumerate(MOVES)]
         rewinds = [(f"⇧F{5 + n}", back.action[1], back.action) for n, (_, back) in enumerate(MOVES)]
         back, rewind = ("F4", "back", BACK.action), ("+⇧", "reverse", MOVES[-1][1].action)
-        help_, quit_ = ("F1", "help", ("help",)), ("^q", "quit", ("quit_now",))
+        help_, quit_ = ("F1", "help", ("help",)), ("^q", "quit", ("leave",))
         more = [("F3", "theme", ("toggle_dark",)), ("^p", "palette", ("command_palette",))]
         choices = (
             ([back, *(key for pair in zip(moves, rewinds, strict=True) for key in pair), *more, help_, quit_], "  "),

@@ -10,11 +10,9 @@ from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import Position
 from lstmdbg.debugger.view import View
 from lstmdbg.model.arrays import Array, norm
-from lstmdbg.model.network import Network
 from lstmdbg.model.ops import Op, describe_ops
 from lstmdbg.model.schedule import Segment
 from lstmdbg.model.tensors import TENSORS
-from lstmdbg.model.training import Training
 from lstmdbg.tui.look import ACCENT, BAR, KEY, LIT
 from lstmdbg.tui.panels.bars import on_bar
 from lstmdbg.tui.panels.diagram import diagram
@@ -31,9 +29,7 @@ _described = lru_cache(16)(describe_ops)
 
 
 def ops_of(view: View) -> dict[str, Op]:
-    network: Network = view.engine.network
-    training: Training = view.timeline.training(view.position.iteration)
-    return _described(network, view.place.lane, training)
+    return _described(view.engine.network, view.place.lane, view.timeline.training(view.position.iteration))
 
 
 class Cell(Panel):
@@ -96,8 +92,8 @@ class Cell(Panel):
             return [*bar(mean, min(_LEVEL_WIDTH, max(room - 7, 0)), "green"), Span(f" {short(mean):>5}")]
         if kind_of(name) == "log":
             size = norm(values)
-            level = bar(1 + math.log10(size or 1e-300) / 8, 8, "magenta") if self.area.width > 52 and room > 17 else []
-            return [*level, Span(short(size).rjust(9 if level else 0))]
+            level = bar(1 + math.log10(size or 1e-300) / 6, 6, "magenta") if self.area.width > 52 and room > 14 else []
+            return [*level, Span(short(size).rjust(8 if level else 0))]
         low, high = short(float(values.min())), short(float(values.max()))
         return [Span(low if values.size == 1 else f"{low} … {high}")]
 

@@ -80,7 +80,7 @@ class Panel(Widget):
         getattr(self if hasattr(self, name) else self.app, name)(*action[1:])
 
     def title(self, text: str, width: int, note: str = "", right: Row | None = None) -> Row:
-        left = [Span(f"{one_line(text)} ", f"{ACCENT} reverse" if self.has_focus else ACCENT)]
+        left = [Span(one_line(text), f"{ACCENT} reverse" if self.has_focus else ACCENT), Span(" ")]
         left += [Span(f"{one_line(note)} ", FAINT)] * bool(note)
         return spread(left, [Span(" "), *right] if right else [], width, "─", FAINT)
 
@@ -88,6 +88,8 @@ class Panel(Widget):
         x = event.x
         for span in self.rows[event.y] if 0 <= event.y < len(self.rows) else ():
             if 0 <= x < cell_len(span.text) and span.action:
+                if span.action[0] in ("move", "run"):  # a button: the click was not meant to take the keyboard
+                    self.screen.query_one("#command").focus()
                 self.act(span.action)
             x -= cell_len(span.text)
 

@@ -3,18 +3,20 @@
 from collections.abc import Hashable
 
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from lstmdbg.debugger.records import standard_column
 from lstmdbg.debugger.view import View
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES
-from lstmdbg.tui.look import ACCENT
+from lstmdbg.tui.look import ACCENT, KEY
 from lstmdbg.tui.panels.panel import Panel, offer, paragraph
-from lstmdbg.tui.panels.tensor_views import Picker
+from lstmdbg.tui.panels.tensor_view import Picker
 from lstmdbg.views.charts.lines import Series, line_plot
 from lstmdbg.views.charts.recorded import finished, overlaid, recorded
-from lstmdbg.views.charts.rows import Row, Span
-from lstmdbg.views.text import FAINT
+from lstmdbg.views.charts.rows import Row, Span, width_of
+from lstmdbg.views.charts.scales import ALARM
+from lstmdbg.views.text import FAINT, GOOD
 
 _MARGIN = 0.05
 _FORWARD_ONLY = "Without targets the run is forward only: it has no loss and no gradients."
@@ -33,9 +35,9 @@ class Loss(Panel):
     def subject(self) -> Hashable:
         session = self.scene.session
         branches = tuple((branch.timeline, finished(branch)) for branch in session.branches)
-        return branches, session.branch.number, self.scene.view.position.iteration, self._running()
+        return branches, session.branch.number, self.scene.view.position.iteration, self._under_way()
 
-    def _running(self) -> int:
+    def _under_way(self) -> int:
         progress = self.scene.shell.control.progress if self.scene.busy else None
         if progress and progress.activity == "replaying":  # it counts from a keyframe, at the frontier or before it
             return min(self.scene.view.timeline.length, finished(self.scene.session.branch) + progress.done)
@@ -45,7 +47,7 @@ class Loss(Panel):
         title, view = self.title("Loss", width), self.scene.view
         if not view.engine.has_backward:
             return [title, *_waiting(_FORWARD_ONLY, width)]
-        series = overlaid(self.scene.session, 0, "loss", self._running())
+        series = overlaid(self.scene.session, 0, "loss", self._under_way())
         if not any(len(each.y) for each in series):
             train = offer("F5", "train; Esc stops", ("move", "continue"))
             return [title, *_waiting("The curve starts when the first iteration ends.", width, train)]
@@ -79,20 +81,32 @@ class Predict(Picker):
                 Series({"y_pred": "prediction", "y_true": "target"}[name], array if classes else array[:, output])
             )
         names = view.engine.dataset.target_names
-        what = (
-            "likeliest class"
-            if classes
-            else names[output]
-            if output < len(names)
-            else f"output {output}" * (network.outputs > 1)
-        )
+        what = f"column {names[output]}" if output < len(names) else f"output {output}"
+        what = "likeliest class" if classes else f"{what}, one of {network.outputs}" * (network.outputs > 1)
         note = " ".join(filter(None, [what, f"sample {self.scene.sample}" * (over_time and self.scene.batch > 1)]))
         title = self.title("Prediction", width, note)
+        if classes and over_time and view.engine.dataset.vocabulary:
+            return [title, *self._as_text(series[-1].y, series[0].y if "y_pred" in arrays else None, width, height)]
         if "y_pred" not in arrays:
             if not series:
                 return [title, *_waiting("The prediction comes at the end of the forward pass.", width, _FINISH)]
             series.insert(0, Series("prediction (not yet)", np.zeros(0)))
         return [title, *line_plot(series, "t" if over_time else "sample", width, height - 1, self.scene.ink, log=False)]
+
+    def _as_text(self, target: Array, predicted: Array | None, width: int, height: int) -> list[Row]:
+        rows: list[Row] = []
+        room = max(1, width - 12)
+        shown = slice(room * height // 3)
+        truths = self.scene.as_text(target[shown])
+        guesses = ["·"] * len(truths) if predicted is None else self.scene.as_text(predicted[shown])
+        for truth, guess in zip(truths, guesses, strict=True):
+            size = max(cell_len(truth), cell_len(guess))
+            if not rows or width_of(rows[-1]) + size > width:
+                rows += [[], [Span(" target     ", FAINT)], [Span(" prediction ", FAINT)]]
+            style = FAINT if predicted is None else GOOD if guess == truth else "underline red"
+            rows[-2].append(Span(set_cell_size(truth, size)))
+            rows[-1].append(Span(set_cell_size(guess, size), style))
+        return rows
 
 
 class Flow(Picker):
@@ -102,7 +116,10 @@ class Flow(Picker):
 
     def draw(self, width: int, height: int) -> list[Row]:
         view = self.scene.picked
-        title, times = self.title("Gradient flow", width, self.scene.where(view)), view.computed_times("dc")
+        title, times = (
+            self.title("Gradient flow", width, self.scene.where(view), [Span("explain", KEY, ("run", "flow"))]),
+            view.computed_times("dc"),
+        )
         if not view.engine.has_backward:
             return [title, *_waiting(_FORWARD_ONLY, width, offer("flow", "seeds a gradient", ("run", "flow")))]
         if not times:
@@ -115,7 +132,7 @@ class Flow(Picker):
     def _sizes(self, view: View, name: str, times: range) -> Array:
         skipped = times.start - view.computed_times(name).start
         values = view.sequence(name)[self.scene.sample, skipped : skipped + len(times)].astype(float)
-        return np.sqrt(np.einsum("tu,tu->t", values, values))
+        return np.hypot.reduce(np.abs(values), axis=1)  # squares of a vanished gradient would underflow
 
 
 class Gates(Picker):
@@ -138,8 +155,9 @@ class Gates(Picker):
             skipped = times.start - view.computed_times(name).start
             values = view.sequence(name)[self.scene.sample, skipped : skipped + len(times)]
             low, high = values < _MARGIN - (gate == "g"), values > 1 - _MARGIN
-            rows.append(_stacked(name, float(low.mean()), float(high.mean()), width))
-            series.append(Series(name, 100 * (low | high).mean(axis=1), np.array(times)))
+            rows.append(_stacked(name, float(low.mean()), float(high.mean()), float(np.isnan(values).mean()), width))
+            stuck = np.where(np.isnan(values).any(axis=1), np.nan, 100 * (low | high).mean(axis=1))
+            series.append(Series(name, stuck, np.array(times)))
         room, ink = height - len(rows), self.scene.ink
         means = self._means(view) if room >= 20 else []
         tall = room // 2 if means else room
@@ -167,7 +185,9 @@ class Gates(Picker):
         return means if len(means[0].y) > 1 else []
 
 
-def _stacked(name: str, low: float, high: float, width: int) -> Row:
+def _stacked(name: str, low: float, high: float, nan: float, width: int) -> Row:
+    if nan:
+        return [Span(f" {name} ", ACCENT), Span(f"{nan:.0%} NaN", ALARM)]
     room = max(0, width - 29)
     left, right = round(low * room), round(high * room)
     bars = [Span("▓" * left, "blue"), Span("░" * (room - left - right), FAINT), Span("█" * right, "yellow")]

@@ -9,7 +9,7 @@ from lstmdbg.model.arrays import Array
 from lstmdbg.model.tensors import TENSORS, names_in
 from lstmdbg.tui.look import ACCENT, KEY
 from lstmdbg.tui.panels.panel import ListPanel
-from lstmdbg.tui.panels.tensor_views import Picker
+from lstmdbg.tui.panels.tensor_view import Picker
 from lstmdbg.tui.sheet import patches
 from lstmdbg.views.charts.rows import Row, Span, short
 from lstmdbg.views.charts.scales import ALARM, kind_of

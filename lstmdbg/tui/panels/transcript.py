@@ -46,7 +46,8 @@ class Transcript(Panel):
         super().__init__(name, scene)
         self._entries: deque[Entry] = deque(maxlen=_KEPT)
         self._written = 0
-        self._latest = 0  # how many entries the last result has, while the layout makes room for it
+        self._latest = 0  # how many entries the last result has
+        self._in_full = False  # whether the layout makes room for them
         self._back: int | None = 0  # rows scrolled up from the end; None is at the start of the last result
         self._rich = Console(
             file=io.StringIO(), color_system="truecolor", no_color=scene.ink == "none", markup=False, highlight=False
@@ -56,14 +57,14 @@ class Transcript(Panel):
         entries = [Entry(part) for part in _flattened(renderable)]
         self._entries += entries
         self._written += 1
-        self._latest, self._back = (len(entries), None) if in_full else (0, 0)
+        self._latest, self._back, self._in_full = len(entries), None, in_full
 
-    def shrink(self) -> None:
-        self._latest, self._back = 0, 0
+    def fold(self) -> None:
+        self._back, self._in_full = 0, False
 
     def wanted(self, width: int) -> int:
         """The rows that show the last result whole."""
-        return 1 + len(self._last_rows(width, _MEASURED_ROWS, self._latest)) if self._latest else 0
+        return 1 + len(self._last_rows(width, _MEASURED_ROWS, self._latest)) if self._in_full else 0
 
     def _last_rows(self, width: int, count: int, entries: int = _KEPT) -> list[Row]:
         rows: list[Row] = []
@@ -79,7 +80,7 @@ class Transcript(Panel):
     def draw(self, width: int, height: int) -> list[Row]:
         room = max(1, height - 1)
         if self._back is None:
-            wanted = self.wanted(width) - 1
+            wanted = len(self._last_rows(width, _MEASURED_ROWS, self._latest))
             self._back = max(0, wanted - room) if wanted < _MEASURED_ROWS else 0
         rows = self._last_rows(width, self._back + room + 1)
         self._back = back = max(0, min(self._back, len(rows) - room))

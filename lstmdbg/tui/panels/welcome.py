@@ -1,36 +1,25 @@
-"""What stands in a view's place before anything has run."""
+"""What stands in a view's place until there is something to show."""
 
 from lstmdbg.tui.look import ACCENT, KEY
-from lstmdbg.tui.panels.panel import paragraph
 from lstmdbg.tui.scene import Scene
 from lstmdbg.views.charts.rows import Action, Row, Span
 from lstmdbg.views.text import FAINT
 
+_Suggestion = tuple[str, str, str, Action]
+_FIRST: list[_Suggestion] = [
+    ("Press", "F8", "Run one op; Shift+F8 goes back", ("move", "step")),
+    ("Press", "F6", "Finish the forward pass", ("move", "finish")),
+]
+_TRAIN: _Suggestion = ("Type", "until loss < 0.05", "Train until it has learnt", ("run", "until loss < 0.05"))
+_RUN: _Suggestion = ("Press", "F5", "Run on; a NaN or Esc stops it", ("move", "continue"))
+
 
 def welcome(scene: Scene, width: int, height: int) -> list[Row]:
-    stop = (
-        "until loss < 0.05"
-        if scene.shell.inputs.settings.get("task", "sine") == "sine"
-        and not scene.session.problem.files
-        and "data" not in scene.shell.inputs.settings
-        else "continue"
-    )
-    third = "Train, then rewind with ⇧F6" if stop != "continue" else "Run on; it stops at any NaN"
-    things: list[tuple[str, str, Action]] = [
-        ("F8", "Run the cell, one op a time", ("move", "step")),
-        ("F6", "Finish the pass; see the gates", ("move", "finish")),
-        (stop, third, ("run", stop)),
-    ]
-    roomy = height > 16
-    indent = " " * (max(0, (width - 40) // 2) if roomy else 0)
-    rows: list[Row] = [*[[]] * (height // 4 * roomy), [Span(f"{indent}Three things to try", ACCENT)]]
-    for number, (label, text, action) in enumerate(things, 1):
-        rows += [[]] * (height > 10)
-        rows.append(
-            [
-                Span(f"{indent}{number} {'Press' if label[0] == 'F' else 'Type'} ", FAINT, action),
-                Span(label, KEY, action),
-            ]
-        )
-        rows.append([Span(f"{indent}{text}", "", action)])
-    return rows + [[]] * roomy + paragraph("Or click one. F1 lists the keys.", width, FAINT, indent) * (height > 10)
+    is_demo = scene.shell.inputs.settings.keys() <= {"hidden", "seed"}
+    indent, gap = " " * max(0, (width - 32) // 2), [Row()] * (height >= 10)
+    rows = [[Span(f"{indent}Three things to try", ACCENT)]]
+    for verb, label, text, action in [*_FIRST, _TRAIN if is_demo else _RUN]:
+        rows += [*gap, [Span(f"{indent}{verb} ", FAINT, action), Span(label, KEY, action)]]
+        rows.append([Span(indent + text, "", action)])
+    rows += [*gap * (height > 11), [Span(f"{indent}Or click one. F1 lists keys.", FAINT)]]
+    return [Row()] * ((height - len(rows)) // 2) + rows

@@ -7,14 +7,13 @@ from lstmdbg.views.charts.rows import Row, Span, one_line, short, spread
 from lstmdbg.views.charts.scales import ALARM, Kind, scale_for
 from lstmdbg.views.text import FAINT, NAME, counted
 
-_ACROSS, _UP = " ▏▎▍▌▋▊▉", " ▁▂▃▄▅▆▇█"
+_UP = " ▁▂▃▄▅▆▇█"
 _MOST_BINS = 40
 
 
 def bar(share: float, width: int, style: str) -> Row:
     """A level from 0 to 1 on a track."""
-    whole, part = divmod(round(min(max(share, 0), 1) * width * 8) if share == share else 0, 8)
-    filled = "█" * whole + _ACROSS[part].strip()
+    filled = "▇" * round(min(max(share, 0), 1) * width) if share == share else ""
     return [Span(filled, style), Span("·" * (width - len(filled)), FAINT)]
 
 

@@ -69,8 +69,8 @@ def line_plot(
             glyphs[0, column(x[bad]) // 2], styles[0, column(x[bad]) // 2] = ord(glyph), len(names) - 1
 
     rows = [_legend(series, ink, log, width)]
-    for y, (codes, numbers) in enumerate(zip(glyphs.tolist(), styles.tolist(), strict=True)):
-        axis = f"{ticks[y]} ┤" if y in ticks else "│"
+    for row, (codes, numbers) in enumerate(zip(glyphs.tolist(), styles.tolist(), strict=True)):
+        axis = f"{ticks[row]} ┤" if row in ticks else "│"
         rows.append(
             [
                 Span(axis.rjust(margin), FAINT),

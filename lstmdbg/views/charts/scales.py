@@ -70,7 +70,7 @@ def scale_for(kind: Kind, values: Array) -> Scale:
         low = math.floor(math.log10(sizes.min(initial=largest or 1, where=sizes > 0)))
         return Scale("log", min(max(low, high - _DECADES), high - 1), high)
     decade = 10.0 ** math.floor(math.log10(max(largest or 1, 1e-300)))
-    limit = next((decade * step for step in (1, 2, 5, 10) if largest <= decade * step < math.inf), largest)
+    limit = next((decade * step for step in (1, 2, 3, 5, 7, 10) if largest <= decade * step < math.inf), largest)
     return Scale("signed", -limit, limit)
 
 

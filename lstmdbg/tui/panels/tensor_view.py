@@ -1,0 +1,172 @@
+"""What the views of the picked tensor share: its cursor, and the keys that act on it."""
+
+from collections.abc import Hashable
+from typing import ClassVar
+
+import numpy as np
+from textual import events
+from textual.binding import Binding, BindingType
+
+from lstmdbg.debugger.targets import spelled
+from lstmdbg.debugger.timeline import Position, slot_of
+from lstmdbg.model.tensors import TENSORS, names_in, why_absent
+from lstmdbg.tui.look import ACCENT, KEY
+from lstmdbg.tui.panels.panel import Panel, offer, paragraph
+from lstmdbg.tui.panels.welcome import welcome
+from lstmdbg.tui.scene import FIRST_SHOWN
+from lstmdbg.tui.sheet import Sheet
+from lstmdbg.views.charts.rows import Row, Span
+from lstmdbg.views.charts.scales import ALARM
+from lstmdbg.views.text import FAINT
+
+
+class Picker(Panel, can_focus=True):
+    """A panel in which keys pick the sample, layer and direction."""
+
+    hints = "s sample · l layer · d direction"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s", "sample(1)"),
+        Binding("S", "sample(-1)"),
+        Binding("l", "lane(1, 0)"),
+        Binding("L", "lane(-1, 0)"),
+        Binding("d", "lane(0, 1)"),
+    ]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return not self.scene.busy
+
+    def action_sample(self, by: int) -> None:
+        self.scene.sample = (self.scene.sample + by) % self.scene.batch
+        self.act(("redraw",))
+
+    def action_lane(self, layers: int, directions: int) -> None:
+        lanes, place = self.scene.view.schedule.lanes, self.scene.picked.place
+        layer = (place.layer + layers) % (lanes[-1][0] + 1)
+        within = [lane for lane, (depth, _) in enumerate(lanes) if depth == layer]
+        self.scene.lane = within[((place.direction == "reverse") + directions) % len(within)]
+        self.act(("redraw",))
+
+
+class TensorView(Picker):
+    hints = "↑↓←→ · e edit · w why · Enter go · [ ] tensor · s/l/d sample/layer/dir"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(Binding(key, f"shift{by}") for key, by in {"up": (-1, 0), "down": (1, 0), "left": (0, -1)}.items()),
+        *(Binding(key, f"shift{by}") for key, by in {"right": (0, 1), "pageup": (-10, 0), "pagedown": (10, 0)}.items()),
+        *(Binding(key, f"shift{by}") for key, by in {"shift+left": (0, -20), "shift+right": (0, 20)}.items()),
+        *(Binding(key, f"shift{by}") for key, by in {"home": (0, -(10**9)), "end": (0, 10**9)}.items()),
+        Binding("left_square_bracket", "tensor(-1)"),
+        Binding("right_square_bracket", "tensor(1)"),
+        Binding("e", "edit"),
+        Binding("w", "why"),
+        Binding("enter", "go"),
+    ]
+
+    def sheet(self, sample: int | None = None) -> Sheet | None:
+        """None while nothing of the tensor is computed."""
+        sheet = Sheet(self.scene.picked, self.scene.name, self.scene.sample if sample is None else sample)
+        if not sheet.computed:
+            return None
+        sheet.measure()
+        return sheet
+
+    def cursor(self, sheet: Sheet) -> tuple[int, int]:
+        column, computed = self.scene.column, sheet.computed
+        if column is None:
+            column = max(computed[0], min(sheet.view.place.t, computed[-1])) if sheet.per_frame else 0
+        return min(self.scene.row, sheet.shape[0] - 1), min(column, sheet.shape[1] - 1)
+
+    def subject(self) -> Hashable:
+        scene = self.scene
+        version = Sheet(scene.picked, scene.name, scene.sample).version
+        return scene.moment, version, scene.row, scene.column, scene.view.place[2:]
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        scene = self.scene
+        if sheet := self.sheet():
+            return self.draw_sheet(sheet, width, height)
+        if scene.welcomes and (scene.name, scene.view.position.iteration, scene.picked.place.lane) == (
+            FIRST_SHOWN,
+            0,
+            0,
+        ):
+            return welcome(scene, width, height)
+        absent = why_absent(scene.view.engine, scene.name, scene.picked.place.lane)
+        text = (
+            absent
+            or f"{scene.name} is not computed yet in this iteration; it comes with the op {TENSORS[scene.name].op}."
+        )
+        rows = [self.heading(width), [], *paragraph(text, width - 1, FAINT, " "), []]
+        return (
+            rows
+            if absent
+            else [
+                *rows,
+                offer("F7", "run one time step", ("move", "next")),
+                offer("F6", "finish the phase", ("move", "finish")),
+            ]
+        )
+
+    def draw_sheet(self, sheet: Sheet, width: int, height: int) -> list[Row]:
+        raise NotImplementedError
+
+    def heading(self, width: int, right: Row | None = None) -> Row:
+        scene = self.scene
+        where = scene.where(scene.picked, TENSORS[scene.name].kind in ("frame", "once"), brief=width < 45)
+        note = " · ".join(filter(None, [TENSORS[scene.name].help * (width > 70), where]))
+        return self.title(scene.name, width, note, right)
+
+    def readout(self, sheet: Sheet) -> Row:
+        """The exact value under the cursor."""
+        row, column = self.cursor(sheet)
+        values, computed, edited = sheet.block(range(row, row + 1), range(column, column + 1))
+        name = sheet.element(row, column)
+        if not computed[0]:
+            return [Span(name, ACCENT), Span(" is not computed yet", FAINT)]
+        value = str(sheet.view.engine.dtype.type(values.item()))
+        if len(name) + len(value) + 3 > self.area.width:
+            name, value = f"[{row}, {'t=' * sheet.over_time}{column}]", f"{values.item():.9g}"
+        style = "bold" if np.isfinite(values).all() else ALARM
+        return [Span(name, ACCENT), Span(" = ", FAINT), Span(value, style), Span(" edited" * edited.item(), KEY)]
+
+    def action_point(self, row: int, column: int, sample: int | None = None) -> None:
+        if not self.scene.busy and (sheet := self.sheet()):
+            self.scene.sample = self.scene.sample if sample is None else sample
+            self.scene.row, self.scene.column = (
+                max(0, min(at, size - 1)) for at, size in zip((row, column), sheet.shape, strict=True)
+            )
+            self.act(("redraw",))
+
+    def action_shift(self, down: int, across: int) -> None:
+        if not self.scene.busy and (sheet := self.sheet()):
+            row, column = self.cursor(sheet)
+            self.action_point(row + down, column + across)
+
+    def action_tensor(self, by: int) -> None:
+        names = names_in(self.scene.view.engine, self.scene.picked.place.lane)
+        at = names.index(self.scene.name) if self.scene.name in names else 0
+        self.act(("look_at", names[(at + by) % len(names)]))
+
+    def action_edit(self) -> None:
+        if sheet := self.sheet():
+            self.act(("propose", f"set {sheet.element(*self.cursor(sheet))} = "))
+
+    def action_why(self) -> None:
+        if sheet := self.sheet():
+            self.act(("run", f"why {sheet.element(*self.cursor(sheet))}"))
+
+    def action_go(self) -> None:
+        """To the op that produces the cell under the cursor."""
+        if sheet := self.sheet():
+            view, lane = sheet.view, sheet.view.place.lane
+            step = view.schedule.step_of(lane, self.cursor(sheet)[1]) if sheet.per_frame else 0
+            op = max(0, slot_of(view.schedule, sheet.name, lane, step)[2])
+            self.act(("travel", f"goto {spelled(view.timeline, Position(view.position.iteration, op))}"))
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self.action_shift(*((0, 3) if event.shift else (3, 0)))
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self.action_shift(*((0, -3) if event.shift else (-3, 0)))
+
+    def tokens(self, sample: int, times: range) -> list[str]:
+        return self.scene.as_text(self.scene.view.run.inputs[sample, times.start : times.stop])

@@ -1,0 +1,53 @@
+"""The picked tensor as the colour of a text."""
+
+import numpy as np
+from rich.cells import cell_len
+
+from lstmdbg.tui.look import KEY
+from lstmdbg.tui.panels.panel import paragraph
+from lstmdbg.tui.panels.tensor_view import TensorView
+from lstmdbg.tui.sheet import Sheet
+from lstmdbg.views.charts.heat import cell_rows
+from lstmdbg.views.charts.rows import Row, Span
+from lstmdbg.views.charts.scales import ABSENT, kind_of, scale_for
+from lstmdbg.views.text import FAINT
+
+
+class Text(TensorView):
+    """Each sample's text, from the picked one on, coloured by one unit."""
+
+    hints = TensorView.hints.replace("↑↓←→", "↑↓ unit")
+
+    def draw_sheet(self, sheet: Sheet, width: int, height: int) -> list[Row]:
+        if not sheet.over_time:
+            return [self.heading(width), [], *paragraph(f"{sheet.name} does not run over time.", width, FAINT, " ")]
+        (unit, column), plain = self.cursor(sheet), self.scene.ink == "none"
+        margin, room = len(str(self.scene.batch)) + 1, max(1, (height - 2) // (1 + plain))
+        across = max(1, width - margin)
+        start = max(0, column // across - room + 1) * across
+        times = range(start, min(sheet.shape[1], start + room * across))
+        shown = max(1, room // -(-len(times) // across))
+        first = sheet.sample // shown * shown
+        samples = range(first, min(self.scene.batch, first + shown))
+        blocks = [each.block(range(unit, unit + 1), times) for n in samples if (each := self.sheet(n))]
+        scale = scale_for(kind_of(sheet.name), np.concatenate([b.values[0, b.computed] for b in blocks] or [[]]))
+        drawn: list[Row] = []
+        for sample, block in zip(samples, blocks, strict=True):
+            levels = np.where(block.computed, scale.levels(block.values), ABSENT)
+            [cells] = cell_rows(levels, block.edited, scale.kind, self.scene.ink, 1)
+            used = across
+            for t, token, (glyph, style) in zip(times, self.tokens(sample, times), cells, strict=True):
+                if used + cell_len(token) > across:
+                    label = f"{sample:>{margin - 1}} " if t == start else " " * margin
+                    drawn += [
+                        [Span(label, KEY if sample == sheet.sample else FAINT)],
+                        *[[Span(" " * margin)] for _ in range(plain)],
+                    ]
+                    used = 0
+                used += cell_len(token)
+                here = (sample, t) == (sheet.sample, column)
+                style = f"{style if block.computed[t - start] else FAINT}{' bold underline reverse' * here}"
+                drawn[-1 - plain].append(Span(token, style, ("point", unit, t, sample)))
+                drawn[-1] += [Span(glyph * cell_len(token))] * plain
+        legend = [Span(f"unit {unit} ", f"{KEY}"), *scale.legend(self.scene.ink)]
+        return [self.heading(width, legend), *drawn[: height - 2], self.readout(sheet)]
