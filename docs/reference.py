@@ -2,11 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from lstmdbg import limits
 from lstmdbg.commands.registry import GROUPS, all_commands
 from lstmdbg.commands.topics import EXPRESSIONS, describe_setting, paragraphs, synopsis
 from lstmdbg.debugger.expressions.functions import BARE
 from lstmdbg.model.activations import ACTIVATIONS
+from lstmdbg.model.backward import backward_ops
+from lstmdbg.model.forward import forward_ops
+from lstmdbg.model.network import Cell
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.settings import SETTINGS
 
@@ -51,6 +56,7 @@ def render():
     tensors = [
         [f"`{name}`", each.help, f"`{each.op}`" if each.op else "", each.needs] for name, each in TENSORS.items()
     ]
+    plain = Cell(np.zeros((4, 2)))
     commands_text = "\n\n".join(commands())
     return f"""# Reference
 
@@ -64,10 +70,10 @@ any frame, such as `loss`, lies in the frame that ran last.
 
 | Phase | Ops, in order |
 |---|---|
-| forward, each frame | {names(["x", "z", "f_gate", "i_gate", "g_gate", "o_gate", "c_keep", "c_write", "c", "c_act", "h"])} |
+| forward, each frame | {names(forward_ops(plain))} |
 | forward, once | `y_pred`, `loss` |
 | backward, once | `dy_pred` |
-| backward, each frame | {names(["dh", "dc", "dz_o", "dz_f", "dz_i", "dz_g", "dc_prev", "dh_prev"])} |
+| backward, each frame | {names(backward_ops(plain))} |
 | backward, each layer and direction | `dW` |
 | update | `clip` (where set), `update` |
 
@@ -103,7 +109,7 @@ Activations: {names(ACTIVATIONS)}. `hard_sigmoid` is z/6 + 0.5 and `hard_sigmoid
 ## Tensors
 
 A frame's tensors are `(batch, units)`. `W_f` is `(hidden, hidden + input)`. `y_pred` is `(batch, time, outputs)`, or
-`(batch, outputs)` for a single read-out. Where a model has two biases, as PyTorch's do, `b_f` is their sum and both train.
+`(batch, outputs)` for a single read-out. Where a model has two biases, as PyTorch's do, `b_f` is their sum.
 
 {table(["Name", "What it is", "Produced by", "Only with"], tensors)}
 

@@ -203,9 +203,13 @@ def test_completion(line, suggested, start, request, monkeypatch):
     assert (suggested, start) in [(each.text, each.start) for each in complete(Debugger().shell, line)]
 
 
-WORDS = st.sampled_from(
-    ["h", "c", "f_gate", "W_f", "loss", "dh", "t", "lr", "iteration", "np", ".", "[", "]", "(", ")", ",", ":", "=", "==", "<", "+", "-", "*", "**", "/", "@", "%", "&", "~", "not", "and", "if", "else", "in", "is", "0", "1", "-1", "3", "0.5", "1e400", "99999999999999999999", "nan", "None", "True", "...", "'a'", '"', "#", ";", "\\", "\x00", "\x1b", "é", "mean", "sum(", "at(", "seq(", "history(", "norm(", "np.ones(", ".mean()", ".shape", ".T", "[0]", "[:,1]", "t=", "op=", "layer=", "axis=", "iteration=", "hidden=", "always", "fails", "stopped", "nan", "--force", "from", "result", "stop.reason", "x.npy", "end", "a.lstmdbg"]
-)
+VOCABULARY = """
+h c f_gate W_f loss dh t lr iteration np . [ ] ( ) , : = == < + - * ** / @ % & ~ not and if else in is 0 1 -1 3 0.5
+1e400 99999999999999999999 nan None True ... 'a' " # ; \\ \x00 \x1b é mean sum( at( seq( history( norm( np.ones(
+.mean() .shape .T [0] [:,1] t= op= layer= axis= iteration= hidden= always fails stopped nan --force from result
+stop.reason x.npy end a.lstmdbg
+"""
+WORDS = st.sampled_from(VOCABULARY.split())
 LINES = st.builds(
     lambda name, words, glue: name + " " + glue.join(words),
     st.sampled_from(["", *sorted(set(COMMANDS) - {"open", "doctor"})]),
