@@ -79,6 +79,12 @@ def test_looking():
     assert "moved" not in str(dbg.run("next"))
 
 
+def test_the_end_of_a_run_says_how_the_loss_went():
+    dbg = after()
+    said, losses = str(dbg.run("continue")), dbg.eval("history(loss)")
+    assert f"2 iterations: {losses[:2].mean():.4g} at first, {losses[2:].mean():.4g} at the end" in said
+
+
 def test_let_keeps_a_value_through_open():
     dbg = after("finish", "let before = loss", "let weights = W_f", "open window=4 hidden=3", "finish")
     assert dbg.eval("loss == before and (W_f == weights).all()")

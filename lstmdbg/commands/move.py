@@ -18,7 +18,7 @@ from lstmdbg.debugger.control import Interrupted
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import POSITION_NAMES
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.views.position import cursor_line, position_text, stop_lines
+from lstmdbg.views.position import cursor_line, loss_trend, position_text, stop_lines
 from lstmdbg.views.text import FAINT, plain
 
 _MOST_REPORTS = 10_000
@@ -28,7 +28,8 @@ _KEYWORD = re.compile(r"(?:^|[\s,]+)(\w+)\s*=(?!=)\s*")
 def arrival(shell: Shell, stop: Stop) -> Result:
     """What a move prints: why it stopped, where, and the displays."""
     session = shell.session
-    lines: list[RenderableType] = [*stop_lines(stop), cursor_line(session.view()), *display_lines(shell)]
+    trend = loss_trend(session.view()) if stop.reason == "end" else []
+    lines: list[RenderableType] = [*stop_lines(stop), *trend, cursor_line(session.view()), *display_lines(shell)]
     position = {name: session.view().value(name) for name in POSITION_NAMES}
     return Result(Group(*lines), shell.stop_data() | position)
 

@@ -5,12 +5,13 @@ from rich.text import Text
 
 from lstmdbg.debugger.breakpoints import Stop
 from lstmdbg.debugger.nan_watch import Birth
+from lstmdbg.debugger.records import STANDARD
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import View
 from lstmdbg.model.ops import describe_ops
 from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS
-from lstmdbg.views.text import BAD, FAINT, NAME, WARN, grid, in_brief, line, number, plain
+from lstmdbg.views.text import BAD, FAINT, NAME, WARN, counted, grid, in_brief, line, number, plain
 
 
 def position_text(timeline: Timeline, position: Position) -> str:
@@ -60,6 +61,17 @@ def stop_lines(stop: Stop) -> list[Text]:
         stop.reason
     )
     return [plain(headline, WARN), *lines] if headline else lines
+
+
+def loss_trend(view: View) -> list[Text]:
+    """One batch's loss is noisy; the means of the first and the last epoch say whether the model has learned."""
+    count = view.position.iteration + 1
+    span = min(view.engine.batches(view.timeline.base), count // 2)
+    losses, known = view.player.records.column(STANDARD, 0, view.timeline, count)
+    if not (view.engine.trains and span and known[:span].all() and known[-span:].all()):
+        return []
+    first, last = (number(sum(part.tolist()) / span) for part in (losses[:span], losses[-span:]))
+    return [plain(f"  Mean loss of {counted(span, 'iteration')}: {first} at first, {last} at the end.")]
 
 
 def birth_lines(birth: Birth) -> list[Text]:
