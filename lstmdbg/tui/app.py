@@ -9,7 +9,6 @@ from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.markup import escape
 from textual.screen import Screen
-from textual.widgets import Input
 
 from lstmdbg.commands.journal import Journal
 from lstmdbg.commands.result import Result
@@ -61,12 +60,11 @@ class DebuggerApp(Desk):
             self.call_after_refresh(self.action_scenario)
             self.call_after_refresh(self.narration.action_play)
 
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        if event.input is self.command_line:
-            self.action_run(self.command_line.take())
-            if self._return_to and self._return_to.display:
-                self._return_to.focus()
-            self._return_to = None
+    def action_enter(self, text: str) -> None:
+        self.action_run(text)
+        if self._return_to and self._return_to.display:
+            self._return_to.focus()
+        self._return_to = None
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
         for title, text, (name, *arguments), listed in palette.entries(self.scene, self.tabs.names):

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from rich.highlighter import Highlighter
 from rich.text import Text
+from textual import events
 from textual.binding import Binding, BindingType
 from textual.suggester import Suggester
 from textual.widgets import Input
@@ -85,14 +86,27 @@ class CommandLine(Input):
     def put(self, text: str) -> None:
         self.value, self.cursor_position = text, len(text)
 
-    def take(self) -> str:
-        """The line, which goes into the history."""
+    def on_key(self, event: events.Key) -> None:
+        """A binding would run later, when keys typed ahead had joined the line."""
+        if event.key == "enter":
+            event.stop()
+            self.enter()
+
+    def on_paste(self, event: events.Paste) -> None:
+        """Each whole line is run."""
+        event.prevent_default().stop()
+        for piece in event.text.splitlines(keepends=True):
+            self.insert_text_at_cursor(text := piece.splitlines()[0])
+            if text != piece and self.value.strip():
+                self.enter()
+
+    def enter(self) -> None:
         line, self.value = self.value, ""
         if line.strip() and [line] != self._lines[-1:]:
             self._lines.append(line)
             remember_line(line)
         self._recalled, self._draft = len(self._lines), ""
-        return line
+        self._menu.act(("enter", line))
 
     def action_recall(self, by: int) -> None:
         if self._menu.choices:

@@ -47,6 +47,7 @@ KEYS = (
     Key("f1", "F1", ("help",), "this help"),
     Key("ctrl+q", "^q", ("quit",), "quit"),
 )
+_URGENT = ("^c", "^q")
 _ELSEWHERE = {
     "Tab": "complete; enter the view",
     "↑ ↓": "earlier lines",
@@ -60,14 +61,23 @@ _MARKS = (
 
 
 def bindings() -> list[Binding]:
-    """They have priority, and so work while typing."""
+    """Only what stops has priority: a move waits its turn behind the keys typed before it."""
     return [
-        Binding(key.keys, f"{key.action[0]}({', '.join(map(repr, key.action[1:]))})", key.help, priority=True)
+        Binding(
+            key.keys,
+            f"{key.action[0]}({', '.join(map(repr, key.action[1:]))})",
+            key.help,
+            priority=key.shown in _URGENT,
+        )
         for key in KEYS
     ]
 
 
 def key_help() -> RenderableType:
-    pairs: list[tuple[Text, str]] = [(plain(shown, NAME), text) for shown, text in [*((k.shown, k.help) for k in KEYS), *_ELSEWHERE.items()]]
-    rows: list[list[Text | str]] = [[*pairs[at], *(pairs[at + 1] if at + 1 < len(pairs) else ())] for at in range(0, len(pairs), 2)]
+    pairs: list[tuple[Text, str]] = [
+        (plain(shown, NAME), text) for shown, text in [*((k.shown, k.help) for k in KEYS), *_ELSEWHERE.items()]
+    ]
+    rows: list[list[Text | str]] = [
+        [*pairs[at], *(pairs[at + 1] if at + 1 < len(pairs) else ())] for at in range(0, len(pairs), 2)
+    ]
     return Group(grid(rows), plain(_MARKS, FAINT), plain("Type help for the commands; anything else is an expression."))

@@ -22,7 +22,7 @@ def arrange(width: int, height: int, tab: str, transcript: int, narration: int, 
     free = Region(0, 0, width, height)
     places["footer"], free = _cut(free, -1)
     line, free = _cut(free, -1)
-    places["prompt"], places["command"] = line.split_vertical(3)
+    places["prompt"], places["command"] = line.split_vertical(min(3, width))
     for name, rows in (("header", 1), ("timeline", 2 * (height >= 16)), ("tabs", 1), ("narration", -narration)):
         places[name], free = _cut(free, rows)
     wide = is_wide(width, height)

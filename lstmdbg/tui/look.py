@@ -31,8 +31,8 @@ def _theme(name: str, colours: str) -> tuple[Theme, TerminalTheme]:
 
 
 # Background, text, bars, the lit row; then red, green, yellow, blue, magenta and cyan.
-DARK, DARK_ANSI = _theme("dark", "14161c d8dce6 222633 2c3f63 ff6b7f 8fd67a f2c464 74a4ff d495f5 5fd3e6")
-LIGHT, LIGHT_ANSI = _theme("light", "fbfbfd 20242e e6e9f0 cfe0ff c81e3c 23782d 9a6200 2456c8 8a32b4 00748a")
+DARK, DARK_ANSI = _theme("dark", "15161a d8dce6 272930 2c3f63 ff6b7f 8fd67a f2c464 74a4ff d495f5 5fd3e6")
+LIGHT, LIGHT_ANSI = _theme("light", "fcfcfc 20242e e8e9ec cfe0ff c81e3c 23782d 9a6200 2456c8 8a32b4 00748a")
 
 
 class Styles(dict[str, Style]):

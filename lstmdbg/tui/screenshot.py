@@ -30,8 +30,8 @@ def as_svg(app: App[None]) -> str:
     svg = re.sub(
         r"@font-face\s*\{[^}]*\}\s*|<!-- Generated.*?-->", "", app.export_screenshot(title="lstmdbg", simplify=True)
     )
-    svg = _BRAILLE_TEXT.sub(_as_dots, svg)
-    return svg.replace("font-family: Fira Code,", "font-family: Fira Code, DejaVu Sans Mono, Menlo, Consolas,")
+    svg = _BRAILLE_TEXT.sub(_as_dots, svg).replace("<svg ", '<svg xml:space="preserve" ', 1)
+    return svg.replace("font-family: Fira Code,", "font-family: DejaVu Sans Mono, Menlo, Consolas,")
 
 
 def save_screenshot(app: App[None]) -> Path:

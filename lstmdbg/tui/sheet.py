@@ -42,7 +42,7 @@ class Sheet:
         self._axes = self._whole.ndim
         class_ids = self.name == "y_true" and self._axes == 2 and self.view.engine.network.readout == "all"
         self.over_time = self.per_sample and (self._axes == 3 or class_ids)
-        self.shape = self._laid_out(self._whole).shape  
+        self.shape = self._laid_out(self._whole).shape
         self.computed = range(self.shape[1])
 
     @property

@@ -72,6 +72,8 @@ class Prompt(Panel):
 
 
 class Footer(Panel):
+    live = True
+
     def subject(self) -> Hashable:
         return None
 

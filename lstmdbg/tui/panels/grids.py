@@ -76,7 +76,7 @@ class Heat(Grid):
                 [Span(" " * margin + "".join(set_cell_size(t, cell) for t in self.tokens(sheet.sample, columns)))]
             )
         part = [Span(f"{'units' if sheet.per_sample else 'rows'} {rows[0]}–{rows[-1]} of {sheet.shape[0]}", FAINT)]
-        drawn += [spread(legend, part, width)] * (width < 60)
+        drawn += [spread(legend, [Span(f"{rows[0]}–{rows[-1]}/{sheet.shape[0]}", FAINT)], width)] * (width < 60)
         return [*drawn, spread(self.readout(sheet), part * (width >= 60), width)]
 
 

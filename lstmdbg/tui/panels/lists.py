@@ -109,6 +109,11 @@ class Doctor(ListPanel):
             if value := finding.get(label):
                 text = value if isinstance(value, str) else in_brief(value).strip("{}")
                 rows += paragraph(text if label == "summary" else f"{label.title()}: {text}", width - 1, "", " ")
+        if trial := finding.get("trial"):
+            verdict = "helps" if trial["helps"] else "does not help"
+            rows += paragraph(f"Tried {trial['change']}: it {verdict}.", width - 1, GOOD * bool(trial["helps"]), " ")
+        for symptom in finding.get("symptoms", ()):
+            rows += paragraph(f"Symptom: {symptom['summary']}", width - 1, FAINT, " ")
         return rows
 
     def action_choose(self) -> None:
