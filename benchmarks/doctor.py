@@ -58,7 +58,7 @@ def beats_last_value(given: Given) -> bool:
 
 @click.command()
 @click.option("--seed", default=1000, help="The first seed. Those under 100 served to set the thresholds.")
-@click.option("--repeats", default=2, help="Set-ups of each family.")
+@click.option("--repeats", default=10, help="Set-ups of each family.")
 @click.option("--series", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Folder of CSV series.")
 @click.option("--only", default="", help="Run the set-ups whose name or rule has this text.")
 def main(seed: int, repeats: int, series: Path | None, only: str) -> None:

@@ -34,8 +34,8 @@ def _cause(cause: Cause) -> Iterator[RenderableType]:
 
 def _trial(trial: Trial, finding: Finding) -> Text:
     verdict = ("helps", GOOD) if trial.helps else ("removes it", GOOD) if trial.cures else ("is not enough", WARN)
-    if trial.cures and not trial.helps and trial.after.score.fails:
-        verdict = "removes it, but the model still does not learn", WARN
+    if trial.cures and not trial.helps and "no-better-than-baseline" in trial.remaining:
+        verdict = "removes it, but a baseline still wins", WARN
     base = f" (on top of {trial.on_top_of})" if trial.on_top_of else ""
     lines = [line((str(trial.change), NAME), base, " ", verdict)]
     if (before := _result(trial.before)) + (after := _result(trial.after)):

@@ -79,5 +79,8 @@ def _helps(exam: Exam, other: Exam) -> bool:
         diverges = after.relative > _DIVERGED and other.run.losses[-1] > _DIVERGED * other.run.losses[0]
         return not other.run.halt and not diverges
     gain = before.relative - after.relative
-    matters = gain > _MATTERS_IF_STILL_FAILING if after.fails else before.fails or gain > _MATTERS
+    if after.fails:
+        matters = gain > (_MATTERS_IF_STILL_FAILING if other.is_settled else _MATTERS)
+    else:
+        matters = before.fails or gain > _MATTERS
     return after.relative < _HELPS * before.relative and after.relative < _DIVERGED and matters

@@ -9,7 +9,8 @@ from lstmdbg.explain.doctor.finding import BAD_TRAINING, POOR_FIT, Change, Findi
 from lstmdbg.model.arrays import norm
 
 _BRISK, _WILD = 0.003, 0.1  # update-to-weight ratios: the median, and the largest
-_SLOW, _FROZEN, _BARELY_MOVED = 1e-4, 1e-6, 0.1
+_SLOW, _FROZEN = 1e-4, 1e-6
+_SHORT_WAY = 0.5  # of their size, for the weights to move in the whole run
 _SOUND_RATIO, _ADAPTIVE_LR = 0.01, {"adam": 0.005, "rmsprop": 0.002}
 _HALF_EPS, _NO_GRADIENT = 1e-4, 1e-6
 
@@ -70,7 +71,7 @@ def learning_rate_low(exam: Exam) -> Finding | None:
         return None
     start = run.at(0).parameters.flat.astype(float)
     moved = norm(run.weights - start) / (norm(start) or 1)
-    if moved * run.timeline.length / run.count > (_BARELY_MOVED if ratio > _SLOW / 10 else 1):
+    if moved * run.timeline.length / run.count > _SHORT_WAY:
         return None
     summary, remedy = f"At lr={training.lr:g} the weights barely move.", "Raise the learning rate."
     changes = [setting(lr=_rounded(max(10 * training.lr, _sound_lr(exam))))]
