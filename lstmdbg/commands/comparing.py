@@ -10,8 +10,8 @@ from lstmdbg.commands.result import Result
 from lstmdbg.commands.script import one_path
 from lstmdbg.commands.shell import Shell
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.explain.compare import Row
 from lstmdbg.explain.compare import compare as compare_tensors
+from lstmdbg.explain.compare.rows import Row
 from lstmdbg.formats.containers import read_npy, read_npz
 from lstmdbg.views.compare import compare_report, row_name
 from lstmdbg.views.gradcheck import Lanes
@@ -23,6 +23,7 @@ def compare(shell: Shell, text: str) -> Result:
 
     The file holds any of our tensors by name, as (batch, time, units) or shaped like a parameter; `h.npy` holds just h.
     `h_l0` and `dW_f_l1_reverse` name a cell; a bare name is the top layer's.
+
     `result` has `match`; `first`, the `tensor`, `layer`, `direction`, `t`, `element`, `theirs` and `ours` of the first
     difference; `cause` and its `explanation`; `also`, other causes that fit as well; `factor`, if all that differs is
     a multiple of ours; `other_loss`, if your numbers fit that loss setting; `errors`, relative, and `differing`, by

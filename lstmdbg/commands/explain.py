@@ -36,6 +36,7 @@ def why(shell: Shell, text: str) -> Result:
     drive a gate. A NaN or an infinity is followed to its birth, in whatever iteration. `why at(h, t=2)[0, 1]` reaches
     another frame. Of several elements it takes the first that is not finite, or else the largest. Alone it explains
     the last op's result, and `why nan` the latest tensor that is not finite.
+
     `result` has `tensor`, `element`, `iteration`, `layer`, `direction`, `t`, `value`, `formula` and `origin`; `parts`,
     which sum to `total`, and their `labels`. `total` is the value, or for a gate or another activation its argument.
     In float32 and float16 the last part is the rounding.
@@ -108,6 +109,7 @@ def flow(shell: Shell, text: str) -> Result:
 
     It works from any position. Without targets it puts a random gradient on the last h. The signal is the gradient
     that enters a cell at its last step, followed alone; it is dead once under 0.1% of it is left.
+
     `result` has, by t, the norms `dh` and `dc`, `signal`, `cell_share` (the rest goes through h) and `forget` (the mean
     gate); `half_life` by unit; `reach` in steps; `dies_at` (a t), `gate` and `cut_at` (a t, if one step cut it), or
     None; `seeded`; and all of these for each cell in `cells`.
@@ -136,6 +138,7 @@ def gradcheck(shell: Shell, text: str) -> Result:
     It works from any position, and takes in custom activations and edits. A small model has every element checked; a
     larger one some, and each whole block along random directions, unless you ask for `all`. Edits of gradients are
     left out of the check, and it shows how far they move each block.
+
     `result` has `ok`; `error`, the largest relative one; `sampled`; `wrong`, the blocks that fail; `errors`, `verdicts`
     and `edit_effects` by block; and `activations`, those of f, i, g, o and c whose derivative is wrong.
     """

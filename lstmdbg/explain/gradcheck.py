@@ -23,7 +23,7 @@ TOLERANCE = 1e-5
 _STEPS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10)  # tried in turn, until two agree
 _ROUNDING = 32 * np.finfo(float).eps  # of a loss, relative to the numbers that it is made of
 _BESIDE = 1e-3  # how far the weights are moved to get off a kink
-_SECONDS_FOR_ALL, _SECONDS_FOR_SAMPLE = 0.5, 0.1  # by the estimate in `_seconds`, so the choice is repeatable
+_SECONDS_FOR_ALL, _SECONDS_FOR_SAMPLE = 0.5, 0.2  # by the estimate in `_seconds`, so the choice is repeatable
 _DIRECTIONS, _FEWEST_ELEMENTS = 2, 2
 
 

@@ -3,7 +3,8 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from lstmdbg.explain.compare import TOLERANCES, Comparison, Row
+from lstmdbg.explain.compare import Comparison
+from lstmdbg.explain.compare.rows import TOLERANCES, Row
 from lstmdbg.views.gradcheck import Lanes
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, counted, grid, line, number, plain
 

@@ -14,8 +14,8 @@ _VERDICTS = {
     "ok": ("ok", GOOD, ""),
     "wrong": ("WRONG", BAD, ""),
     "not finite": ("NOT FINITE", BAD, "The backward pass gives NaN or infinity; `why` follows one to its birth."),
-    "kink": ("ok, kink", GOOD, "kink: the loss has a corner at these weights, so they were checked just beside it."),
-    "tiny": ("too small", WARN, "too small: the gradient is lost in the loss's rounding, and cannot be checked."),
+    "kink": ("ok, kink", GOOD, "kink: the loss has a corner at these weights; the check ran just beside it."),
+    "tiny": ("too small", WARN, "too small: the gradient is lost in the loss's rounding, and goes unchecked."),
     "unsettled": ("undecided", WARN, "undecided: the loss is too rough here for finite differences to settle."),
 }
 

@@ -1,13 +1,13 @@
 """Slips that change the forward pass: weights laid out another way, biases, activations and state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
 
 import numpy as np
 
-from lstmdbg.explain.compare.hypothesis import Hypothesis, with_activations
+from lstmdbg.explain.compare.hypothesis import Change, Hypothesis, with_activations
 from lstmdbg.explain.trial import Trial
 from lstmdbg.model.activations import ACTIVATIONS
 from lstmdbg.model.arrays import Array
@@ -16,15 +16,12 @@ from lstmdbg.model.network import GATES, Cell, reorder
 from lstmdbg.model.parameters import STORED_GATES, gate_rows
 from lstmdbg.model.schedule import START
 
-Change = Callable[[Array, Cell], object]
-"""Rewrites, in place, a cell's weights with their biases as last columns."""
-
 _GATE_ACTIVATIONS = {
     "sigmoid": "the sigmoid",
     "hard_sigmoid": "the hard sigmoid x/6 + 0.5 (Keras 3, PyTorch)",
     "hard_sigmoid_keras2": "the hard sigmoid 0.2x + 0.5 (Keras 2, ONNX)",
 }
-_LONGEST_CHUNK_TRIED = 64  # longer ones are tried if they divide the sequence or end where the numbers part
+_LONGEST_ODD_CHUNK = 64
 
 
 def forward_slips(trial: Trial) -> Iterator[Hypothesis]:
@@ -79,17 +76,11 @@ def _rearranged(trial: Trial, cause: str, words: str, change: Change, only_gradi
         change(places, cell)
         dW.flat[places] = dW.copy()
 
-    def change_gradient(each: Change, lane: int, run: Iteration) -> None:
-        each(run.gradients["W", lane], run.network.cells[lane])
-
-    def gradients(each: Change) -> list[Override]:
-        lanes = range(len(trial.network.cells))
-        return [Override(trial.schedule.index_of("dW", lane), partial(change_gradient, each, lane)) for lane in lanes]
-
-    yield Hypothesis(cause, words, [_weights(change)])
+    changes = [_weights(change)]
+    yield Hypothesis(cause, words, changes)
     if trial.engine.has_backward:
-        yield Hypothesis(cause, words, [_weights(change), *gradients(put_back)])
-        yield Hypothesis(cause, only_gradients, gradients(change))
+        yield Hypothesis(cause, words, changes, layout=put_back)
+        yield Hypothesis(cause, only_gradients, layout=change)
 
 
 def _roll(way: int, W: Array, cell: Cell) -> None:
@@ -142,10 +133,10 @@ def _gate_orders(trial: Trial) -> Iterator[Hypothesis]:
             yield Hypothesis("gate-order", stacked, stacking=order)
 
 
-def state_resets(trial: Trial, parting: int | None) -> Iterator[Hypothesis]:
-    """`parting` is the step at which the forward passes part, if that is known."""
+def state_resets(trial: Trial, parting: int | None, thorough: bool) -> Iterator[Hypothesis]:
+    """Chunks divide the sequence, or end at `parting`, the first step that differs; a thorough search tries more."""
     steps, given = trial.dataset.steps, trial.dataset.h0 is not None or trial.dataset.c0 is not None
-    chunks = [n for n in range(1, steps) if n <= _LONGEST_CHUNK_TRIED or steps % n == 0 or n == parting]
+    chunks = [n for n in range(1, steps) if steps % n == 0 or n == parting or (thorough and n <= _LONGEST_ODD_CHUNK)]
     if given:
         yield Hypothesis("state-reset", "the initial state is ignored", _resets(trial, "hc", range(1), False))
     for chunk, names, first in product(chunks, ("hc", "h", "c"), range(1 + given)):

@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 
 from lstmdbg.explain.trial import Trial
 from lstmdbg.model.activations import Activation
+from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Override
 from lstmdbg.model.network import GATES, Cell, Network
+
+Change = Callable[[Array, Cell], object]
+"""Rewrites, in place, a cell's weights or their gradient, with the biases as last columns."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Hypothesis:
     changes: Sequence[Override] = ()
     network: Network | None = None
     stacking: str = GATES  # the order of the blocks in their z and dz
+    layout: Change | None = None  # from the run's dW to theirs
 
 
 def with_activations(trial: Trial, gates: str, change: Callable[[Activation], Activation]) -> Network:

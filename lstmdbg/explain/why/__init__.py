@@ -1,7 +1,7 @@
 """Why one number is what it is."""
 
 import ast
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from lstmdbg.errors import LstmdbgError, did_you_mean
 from lstmdbg.explain.why.elements import Element, element_of, standing_out
 from lstmdbg.explain.why.trace import Node, Tracer
 from lstmdbg.model.arrays import Array
+from lstmdbg.model.network import GATES
 from lstmdbg.model.tensors import TENSORS
 
 
@@ -47,10 +48,20 @@ def why(view: View, target: ast.expr, depth: int) -> Explanation:
             chain = tracer.chain(element)
             return Explanation(chain[0], choices, True, chain[0], chain=chain)
         root, whole = tracer.tree(element, depth)
-        split = root
-        while split.rule.groups and split.element.name in ("f_gate", "i_gate", "g_gate", "o_gate"):
-            split = tracer.node(split.leading_terms(1)[0].sources[0])
+        split = _pre_activation(tracer, root) if element.name in (f"{gate}_gate" for gate in GATES) else root
         return Explanation(root, choices, whole, split, _writes(tracer, element) if element.name == "c" else [])
+
+
+def _pre_activation(tracer: Tracer, gate: Node) -> Node:
+    """With all its inputs as terms, also where a peephole adds one later."""
+
+    def first_source(node: Node) -> Node:
+        return tracer.node(node.rule.groups[0].term(0).sources[0]) if node.rule.groups else node
+
+    z = first_source(gate)
+    if z.element.name == "z_peep" and (inner := first_source(z).rule.groups):
+        return replace(z, rule=replace(z.rule, groups=[*inner, *z.rule.groups[1:]]))
+    return z
 
 
 def _writes(tracer: Tracer, element: Element) -> list[Write]:

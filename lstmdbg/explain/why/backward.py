@@ -55,7 +55,8 @@ def _dlogits(site: Site, *where: Any) -> Operand:
         *row, output = (axis[k] for axis in axes)
         if head.activation != "softmax":
             return [site.near(name, (*row, output)) for name in list(tensors)[: 2 - plain]]
-        return [site.near(name, (*row, *standing_out(array[*row]))) for name, array in tensors.items()]
+        dy, logits = (array[*row] for array in tensors.values())
+        return [site.near("dy_pred", (*row, *standing_out(dy))), site.near("logits", (*row, logits.argmax()))]
 
     return Operand(head._logit_gradient()[*axes].astype(float), sources, "" if plain else "dlogits")
 

@@ -146,7 +146,7 @@ def _prediction(site: Site) -> Rule:
     if head != "softmax":
         return Rule(f"{head}(logits)", [products(logit)], head)
     row = site.run.head.logits[where[:-1]].astype(float)
-    rival = site.near("logits", (*where[:-1], *standing_out(row)))
+    rival = site.near("logits", (*where[:-1], row.argmax()))
     rest = constant("-logsumexp(logits)", -np.logaddexp.reduce(row), rival)
     return Rule("softmax(logits)", [products(logit), products(rest)], "exp")
 
@@ -155,6 +155,8 @@ def scored_by(site: Site, row: tuple[int, ...]) -> list[Element]:
     """The prediction and the target that stand out in one sample's step."""
     y_pred, y_true = site.run.head.y_pred[row], site.run.y_true[row]
     worst = (*row, *standing_out(y_pred - y_true if y_true.ndim else y_pred))
+    if not y_true.ndim and np.isfinite(y_pred).all() and 0 <= y_true < len(y_pred):
+        worst = (*row, int(y_true))
     return [site.near("y_pred", worst), site.near("y_true", worst if y_true.ndim else row)]
 
 
