@@ -9,7 +9,7 @@ from lstmdbg.commands.shell import Shell
 from lstmdbg.tui.app import DebuggerApp
 from lstmdbg.tui.screenshot import as_svg
 
-SIZE = 178, 50
+SIZE = 180, 50
 COMMANDS = (
     "goto iteration=1500",
     "goto iteration=500",

@@ -5,7 +5,7 @@ from textual.geometry import Region
 TABS = ("cell", "tensors", "heat", "hist", "table", "text", "loss", "predict", "flow", "gates", "breaks", "doctor")
 
 _WIDE, _TALL, _WIDEST = 130, 36, 175
-_SIDE, _NARROW_CELL = 56, 48
+_SIDE, _GAP, _NARROW_CELL = 56, 2, 48
 _EQUATIONS, _DIAGRAM, _CAPTION, _FULL_CAPTION = 11, 9, 2, 8
 _DOCKED = ("loss", "predict", "flow", "breaks")
 _LEAST_PANE = 6
@@ -44,7 +44,7 @@ def _side_columns(places: dict[str, Region], free: Region, tab: str, trains: boo
     left, roomy = free._replace(width=_SIDE), free.height >= 44
     places["cell"], left = _cut(left, 1 + _EQUATIONS + _DIAGRAM * roomy)
     places["caption"], places["tensors"] = _cut(left, _FULL_CAPTION if roomy else 3)
-    right = _SIDE + 1 if free.width >= _WIDEST else 0
+    right = _SIDE + _GAP if free.width >= _WIDEST else 0
     if right:
         column = Region(free.width - _SIDE, free.y, _SIDE, free.height)
         docked = [name for name in _DOCKED if name != tab and (trains or name in ("predict", "breaks"))]
@@ -52,7 +52,7 @@ def _side_columns(places: dict[str, Region], free: Region, tab: str, trains: boo
             places[docked.pop()], column = _cut(column, -(free.height // 4))
         for count, name in zip(range(len(docked), 0, -1), docked, strict=True):
             places[name], column = _cut(column, column.height // count)
-    return Region(_SIDE + 1, free.y, free.width - _SIDE - 1 - right, free.height)
+    return Region(_SIDE + _GAP, free.y, free.width - _SIDE - _GAP - right, free.height)
 
 
 def _cut(region: Region, rows: int) -> tuple[Region, Region]:

@@ -1,5 +1,6 @@
 """Loss, prediction, gradient flow and gate saturation."""
 
+import math
 from collections.abc import Hashable
 
 import numpy as np
@@ -35,7 +36,8 @@ class Loss(Panel):
     def subject(self) -> Hashable:
         session = self.scene.session
         branches = tuple((branch.timeline, finished(branch)) for branch in session.branches)
-        return branches, session.branch.number, self.scene.view.position.iteration, self._under_way()
+        grown = int(100 * math.log1p(self._under_way()))  # a long curve is drawn again when it has grown by 1%
+        return branches, session.branch.number, self.scene.view.position.iteration, grown
 
     def _under_way(self) -> int:
         progress = self.scene.shell.control.progress if self.scene.busy else None

@@ -68,6 +68,8 @@ class TensorList(ListPanel, Picker):
             mark = health(name, values, low, high)
             if mark.style != ALARM and self._is_edited(view, name):
                 mark = Span("edited", KEY)
+            if mark.style == ALARM and (finite := values[np.isfinite(values)]).size:
+                low, mean, high = float(finite.min()), float(finite.mean(dtype=float)), float(finite.max())
             numbers = "".join(f"{short(each):>9}" for each in (low, mean, high))
             row = [Span(f"{name:9}", ACCENT), Span(f"{shape:11}", FAINT), Span(f"{numbers} "), mark]
             row.append(Span(" " * (7 - len(mark.text))))
