@@ -11,8 +11,6 @@ def edited_debugger(seed, gradients=True, **fixed):
     for verb in ["pin"] * (seed % 2) + ["set"] * (seed % 7):
         lane, cell = cells_of(dbg)[random.integers(len(engine.network.cells))]
         names = [name for name in names_in(engine, lane) if TENSORS[name].editable and name not in ("loss", "y_true")]
-        if "z_peep" in names:  # dc has read dz_o by the time that the whole of dz can be edited
-            names.remove("dz")
         name = random.choice([name for name in names if gradients or not name.startswith("d")])
         dbg.run("goto iteration=1 op=" + ("x" if verb == "pin" else "update"))
         if verb == "set":

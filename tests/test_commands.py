@@ -85,6 +85,11 @@ def test_the_end_of_a_run_says_how_the_loss_went():
     assert f"2 iterations: {losses[:2].mean():.4g} at first, {losses[2:].mean():.4g} at the end" in said
 
 
+def test_at_reaches_another_cell_for_an_edit():
+    dbg = after("set at(W_f, layer=1) = 2", "set at(W_f, layer=1) *= 3", "set at(W_f, layer=1)[0] = 0", layers=2)
+    assert dbg.eval("np.unique(at(W_f, layer=1))").tolist() == [0, 6] and dbg.eval("abs(W_f).max() < 2")
+
+
 def test_let_keeps_a_value_through_open():
     dbg = after("finish", "let before = loss", "let weights = W_f", "open window=4 hidden=3", "finish")
     assert dbg.eval("loss == before and (W_f == weights).all()")

@@ -38,7 +38,7 @@ class Condition(Protocol):
     text: str
 
     def hits(self, run: Iteration, first: int, last: int, look: Look) -> Iterator[Hit]:
-        """In order, from op `first` to op `last`. NumPy's warnings must be off."""
+        """In order, from op `first` to op `last`. For use within `quiet`."""
 
 
 def parse_condition(text: str, engine: Engine, variables: Mapping[str, Any]) -> Condition:

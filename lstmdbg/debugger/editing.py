@@ -1,6 +1,7 @@
 """From the text of `set` and `pin` to an edit. Nothing here changes the debugger."""
 
 import ast
+import re
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ from lstmdbg.settings import SETTINGS
 
 
 def parse_assignment(text: str, example: str) -> tuple[ast.expr, ast.expr]:
+    for match in re.finditer(r"\)(?=\s*[-+*/]?=(?!=))", text):  # Python cannot assign to at(...), only to a part of it
+        if text.count("(", 0, match.end()) == text.count(")", 0, match.end()):
+            text = f"{text[: match.end()]}[...]{text[match.end() :]}"
+            break
     body = syntax.parse(text, mode="exec").body if text.strip() else []  # type: ignore[attr-defined]
     match body:
         case [ast.Assign([target], value)]:
@@ -103,7 +108,7 @@ def _full_shape(view: View, name: str) -> tuple[tuple[int, ...], Any]:
 def _patch(
     view: View, name: str, shape: tuple[int, ...], dtype: Any, indices: list[Any], value: ast.expr
 ) -> tuple[Array, Array]:
-    new = Expression(value)(view)
+    new = as_array(Expression(value)(view))
     where, values = np.zeros(shape, bool), np.zeros(shape, dtype)
     try:
         chosen = np.arange(where.size).reshape(shape)
@@ -111,13 +116,11 @@ def _patch(
             check_index(chosen, index)
             chosen = np.asarray(chosen[index])
         with np.errstate(all="ignore"):
-            values.flat[chosen] = np.broadcast_to(as_array(new), chosen.shape)
+            values.flat[chosen] = np.broadcast_to(new, chosen.shape)
     except (IndexError, TypeError, OverflowError) as error:
         raise LstmdbgError(f"{name} has shape {shape}: {error}") from None
     except ValueError:
-        raise LstmdbgError(
-            f"a value of shape {np.shape(new)} does not fit that part of {name}, {chosen.shape}"
-        ) from None
+        raise LstmdbgError(f"a value of shape {new.shape} does not fit that part of {name}, {chosen.shape}") from None
     if not chosen.size:
         raise LstmdbgError(f"that index picks no element of {name}, whose shape is {shape}")
     where.flat[chosen] = True

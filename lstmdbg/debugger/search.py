@@ -19,7 +19,7 @@ Found = tuple[Position, list[tuple[int, Hit]]]
 
 
 class Search:
-    """Its generators expect NumPy's warnings to be off."""
+    """Its generators are for use within `quiet`."""
 
     def __init__(
         self, player: Player, timeline: Timeline, variables: Mapping[str, Any], conditions: Sequence[Condition]

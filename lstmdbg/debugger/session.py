@@ -1,21 +1,20 @@
 """One opened problem: its branches, its breakpoints and the cursor."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from lstmdbg.debugger.branches import Branch, Change, carried_over
 from lstmdbg.debugger.breakpoints import Breakpoint, Breakpoints, Stop
 from lstmdbg.debugger.conditions import Condition, Hit, NanWatch, OnExpression, parse_condition
 from lstmdbg.debugger.control import Control, Interrupted
-from lstmdbg.debugger.expressions import syntax
+from lstmdbg.debugger.expressions.expression import quiet
 from lstmdbg.debugger.keyframes import Keyframes
 from lstmdbg.debugger.nan_watch import describe_birth
 from lstmdbg.debugger.player import Player
 from lstmdbg.debugger.records import Records
 from lstmdbg.debugger.search import Found, Search
-from lstmdbg.debugger.timeline import BEGINNING, Edit, Position, Timeline, Unpin
+from lstmdbg.debugger.timeline import BEGINNING, Edit, Position, Timeline
 from lstmdbg.debugger.view import View
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.problem import Problem
@@ -73,7 +72,7 @@ class Session:
         search = Search(self.player, self.timeline, self.variables, [each.condition for each in armed])
         found = search.forward if target >= self.position else search.backward
         try:
-            with np.errstate(all="ignore"):
+            with quiet():
                 stop = self._first_stop(found(self.position, target), armed) or self._plain_stop(target)
             self.player.play(self.timeline, *stop.position)
         except Interrupted:
@@ -99,7 +98,7 @@ class Session:
     def find(self, condition: Condition) -> Stop | None:
         """The first place in the whole run where a condition holds. The cursor stays."""
         search = Search(self.player.spare, self.timeline, self.variables, [condition])
-        with np.errstate(all="ignore"):
+        with quiet():
             for position, [(_, hit)] in search.forward(BEGINNING, self.timeline.end):
                 return self._explained(self.side_view(self.timeline, position), [(Breakpoint(_UNTIL, condition), hit)])
         return None
@@ -110,7 +109,7 @@ class Session:
         kept = tuple(each for each in self.timeline.edits if each.position <= origin.cursor)
         timeline = self.timeline.with_edits((*kept, edit))
         self.player.play(timeline, *carried_over(self.timeline, timeline, origin.cursor))
-        names = set() if isinstance(edit, Unpin) else set(syntax.names_in(syntax.parse(edit.text[4:], "exec")))
+        names = re.findall(r"\w+", edit.text)
         variables = {name: value for name, value in self.variables.items() if name in names}
         if origin.cursor < origin.frontier:
             branch = Branch(len(self.branches), origin.timeline, origin, origin.cursor, origin.cursor)

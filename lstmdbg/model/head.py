@@ -58,7 +58,7 @@ class Head:
 
     def backward(self, parameters: Parameters, gradients: Parameters) -> Array:
         """Write the head's own gradients, and return the one on the top layer's output."""
-        dlogits = self._logit_gradient()
+        dlogits = self.logit_gradient()
         doutput = dlogits.transpose(1, 2, 0) if self.all_steps else dlogits.T[None]
         if (W_out := parameters.get("W_out")) is not None:
             gradients["W_out", 0][...] = sum_of_outer_products(doutput, self._read)
@@ -72,7 +72,7 @@ class Head:
         whole[-1:] = doutput
         return whole
 
-    def _logit_gradient(self) -> Array:
+    def logit_gradient(self) -> Array:
         if self._dlogits is not None and not self.edited:
             return self._dlogits
         dy = np.where(self.edited["y_pred"], 0, self.dy_pred) if "y_pred" in self.edited else self.dy_pred

@@ -59,7 +59,7 @@ _ALL = [
     Tensor("dc", "frame", "dc", "Gradient on c"),
     *(Tensor(f"d{g}_gate", "frame", f"dz_{g}", f"Gradient on {g}_gate") for g in "ofig"),
     *(Tensor(f"dz_{g}", "frame", f"dz_{g}", f"Gradient on z_{g}") for g in "ofig"),
-    Tensor("dz", "frame", "dz_g", "dz_f, dz_i, dz_g and dz_o side by side"),
+    Tensor("dz", "frame", "dz_g", "dz_f, dz_i, dz_g and dz_o side by side", editable=False),
     Tensor("dc_prev", "frame", "dc_prev", "Gradient that the cell hands to the step before"),
     Tensor("dh_prev", "frame", "dh_prev", "Gradient that h hands to the step before"),
     Tensor("dx", "frame", "dh_prev", "Gradient on x"),

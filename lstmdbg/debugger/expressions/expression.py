@@ -3,7 +3,8 @@
 import ast
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Protocol
@@ -32,6 +33,13 @@ Evaluator = Callable[[Scope], Any]
 _FAILURES = (ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """An overflow or the mean of nothing gives its value, and no warning."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
 class Expression:
     def __init__(self, source: str | ast.expr) -> None:
         self.node: ast.expr = syntax.parse(source).body if isinstance(source, str) else source  # type: ignore[attr-defined]
@@ -40,11 +48,11 @@ class Expression:
         self.unguarded = compile_node(self.node)
 
     def __call__(self, scope: Scope) -> Any:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        with quiet():
             return self.within_quiet(scope)
 
     def within_quiet(self, scope: Scope) -> Any:
-        """For loops that have silenced NumPy themselves."""
+        """For loops that enter `quiet` once."""
         try:
             return self.unguarded(scope)
         except _FAILURES as error:
@@ -248,7 +256,7 @@ def _call(node: ast.Call) -> Evaluator:
 
 def travel_keywords(node: ast.Call, function: str) -> Callable[[Scope], dict[str, Any]]:
     known = syntax.TRAVEL[function]
-    keywords = {name: compile_node(value) for name, value in syntax.keywords_of(node).items()}
+    keywords = {name: Expression(value) for name, value in syntax.keywords_of(node).items()}
     if len(node.args) != 1 or not set(keywords) <= set(known):
         raise LstmdbgError(f"{function}() takes one expression, then any of {', '.join(name + '=' for name in known)}")
     return lambda scope: {name: value(scope) for name, value in keywords.items()}

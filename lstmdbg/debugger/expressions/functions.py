@@ -25,7 +25,10 @@ def numeric(value: Any) -> Any:
     """A number or an array of numbers. Python's numbers stay as they are, so they take on an array's precision."""
     if type(value) in _PYTHON_NUMBERS:
         return value
-    array = value if isinstance(value, np.ndarray | np.generic) else np.asarray(value)
+    try:
+        array = value if isinstance(value, np.ndarray | np.generic) else np.asarray(value)
+    except ValueError:
+        raise LstmdbgError("the items of a list must all have one shape") from None
     if array.dtype.kind not in "biuf":
         raise LstmdbgError(f"expected numbers, not {str(value)[:40]!r}")
     return array

@@ -187,6 +187,8 @@ def _call(node: ast.Call) -> _Term:
 
     def evaluate(frames: Frames) -> Array:
         value, given = source.evaluate(frames), {keyword: option(frames) for keyword, option in options.items()}
+        if type(given.get("axis")) not in (int, type(None)):
+            raise CannotLift
         axes = range(1, value.ndim)
         given["axis"] = tuple(axes) if given.get("axis") is None else axes[given["axis"]]
         return NUMPY[name](value, *[other(frames) for other in others], **given)

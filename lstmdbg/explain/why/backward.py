@@ -58,7 +58,7 @@ def _dlogits(site: Site, *where: Any) -> Operand:
         dy, logits = (array[*row] for array in tensors.values())
         return [site.near("dy_pred", (*row, *standing_out(dy))), site.near("logits", (*row, logits.argmax()))]
 
-    return Operand(head._logit_gradient()[*axes].astype(float), sources, "" if plain else "dlogits")
+    return Operand(head.logit_gradient()[*axes].astype(float), sources, "" if plain else "dlogits")
 
 
 def _incoming(site: Site) -> Rule:

@@ -45,8 +45,8 @@ def read_keras(path: Path, module: str | None) -> LoadedWeights:
     if mask_value is not None:
         notes.append(Note("found", f"masking of steps that equal {mask_value:g}"))
     if mask_value is not None and len(stack) > 1 and file.version == (3, 16, 0):
-        first, *others = network.layers
-        network = replace(network, layers=(first, *(replace(layer, masked=False) for layer in others)))
+        first, *upper = network.layers
+        network = replace(network, layers=(first, *(replace(layer, masked=False) for layer in upper)))
         notes.append(
             Note("found", "saved by Keras 3.16.0, which masks only the first recurrent layer; so does this run")
         )
