@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.wording import did_you_mean
 
 Settings = Mapping[str, Any]
 """Checked values of the settings that the user gave. One that was not given is absent."""

@@ -90,6 +90,12 @@ def test_at_reaches_another_cell_for_an_edit():
     assert dbg.eval("np.unique(at(W_f, layer=1))").tolist() == [0, 6] and dbg.eval("abs(W_f).max() < 2")
 
 
+def test_an_edit_is_marked_under_each_name_of_its_slot():
+    view = after("goto t=2", "set z_i[0, 1] = 1", "set h_prev[0, 2] = 1").shell.view()
+    marked = {name: np.argwhere(view.edited(name)).tolist() for name in ("z", "z_i", "h", "h_prev")}
+    assert marked == {"z": [[0, 2, 4]], "z_i": [[0, 2, 1]], "h": [[0, 1, 2]], "h_prev": [[0, 2, 2]]}
+
+
 def test_let_keeps_a_value_through_open():
     dbg = after("finish", "let before = loss", "let weights = W_f", "open window=4 hidden=3", "finish")
     assert dbg.eval("loss == before and (W_f == weights).all()")

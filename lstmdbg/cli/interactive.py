@@ -30,10 +30,11 @@ def main(ctx: click.Context, /, resume: bool, **settings: Any) -> None:
         if resume or any(value is not None for value in settings.values()):
             raise LstmdbgError(f"options go after the command: lstmdbg {ctx.invoked_subcommand} --...")
         return
-    shell, notices = _opened(resume, settings)
-    require_terminal()
-    from lstmdbg.tui import run_tui
+    from lstmdbg.tui import run_tui, starting_up
 
+    with starting_up():
+        shell, notices = _opened(resume, settings)
+    require_terminal()
     run_tui(shell, notices)
 
 

@@ -3,11 +3,12 @@
 import click
 
 from lstmdbg.cli.interactive import main, require_terminal
+from lstmdbg.cli.scenarios import complete_scenario
 from lstmdbg.errors import LstmdbgError
 
 
 @main.command()
-@click.argument("scenario", type=click.Path())
+@click.argument("scenario", type=click.Path(), shell_complete=complete_scenario)
 @click.option("--line", type=click.IntRange(min=1), metavar="N", help="Run through this line at once, then hand over.")
 def replay(scenario: str, line: int | None) -> None:
     """Play a scenario in the full-screen debugger, with its comments as narration.

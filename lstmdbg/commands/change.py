@@ -14,7 +14,8 @@ from lstmdbg.errors import LstmdbgError
 from lstmdbg.explain.diff import diff as compare_timelines
 from lstmdbg.views import summaries
 from lstmdbg.views.position import cursor_line
-from lstmdbg.views.text import WARN, counted, grid, plain
+from lstmdbg.views.text import WARN, grid, plain
+from lstmdbg.wording import counted
 
 
 def _apply(shell: Shell, edit: Edit, said: str) -> Result:

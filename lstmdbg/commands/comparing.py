@@ -10,11 +10,7 @@ from lstmdbg.commands.result import Result
 from lstmdbg.commands.script import one_path
 from lstmdbg.commands.shell import Shell
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.explain.compare import compare as compare_tensors
-from lstmdbg.explain.compare.rows import Row
 from lstmdbg.formats.containers import read_npy, read_npz
-from lstmdbg.views.compare import compare_report, row_name
-from lstmdbg.views.gradcheck import Lanes
 
 
 @command("Explain", "compare", "FILE.npz", "path")
@@ -34,30 +30,13 @@ def compare(shell: Shell, text: str) -> Result:
 
 def compared(shell: Shell, source: Any) -> Result:
     """Of a file, or of arrays by name."""
+    from lstmdbg.explain.compare import compare as compare_tensors
+    from lstmdbg.views.compare import compare_data, compare_report
+
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         source = {path.stem: read_npy(path)} if path.suffix.lower() == ".npy" else read_npz(path)
     if not isinstance(source, Mapping):
         raise LstmdbgError(f"compare takes arrays by name, as in {{'h': h}}, or a file; not {type(source).__name__}")
     found, lanes = compare_tensors(shell.session, source), shell.session.timeline.schedule(0).lanes
-    data = {
-        "match": found.first is None,
-        "first": found.first and _first(found.first, lanes),
-        "cause": found.causes[0].cause if found.causes else None,
-        "explanation": found.causes[0].words if found.causes else None,
-        "also": [each.cause for each in found.causes[1:]],
-        "factor": found.factor,
-        "other_loss": found.other_loss and found.other_loss[0],
-        "errors": {row_name(row, found.rows, lanes): row.error for row in found.rows},
-        "differing": [row_name(row, found.rows, lanes) for row in found.rows if row.gap],
-        "precision": str(found.precision),
-        "notes": found.notes,
-    }
-    return Result(compare_report(found, lanes), data)
-
-
-def _first(row: Row, lanes: Lanes) -> dict[str, Any]:
-    assert row.gap is not None
-    layer, direction = lanes[row.given.lane]
-    place = {name: getattr(row.gap, name) for name in ("t", "element", "theirs", "ours")}
-    return {"tensor": row.given.name, "layer": layer, "direction": direction, **place}
+    return Result(compare_report(found, lanes), compare_data(found, lanes))

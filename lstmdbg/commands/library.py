@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from lstmdbg.commands.scenario_file import SUFFIX
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.wording import did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 

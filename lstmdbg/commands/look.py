@@ -14,10 +14,11 @@ from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger.expressions.expression import Expression, copied
 from lstmdbg.debugger.expressions.functions import as_array
 from lstmdbg.debugger.view import NotComputed
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.views import summaries
 from lstmdbg.views.position import listing
 from lstmdbg.views.text import FAINT, NAME, grid, in_brief, in_full, line, number, plain
+from lstmdbg.wording import did_you_mean
 
 
 @command("Look", "print p", "EXPR", "expression")

@@ -19,8 +19,9 @@ from lstmdbg.debugger.control import Control, Interrupted
 from lstmdbg.debugger.expressions.expression import Expression, copied
 from lstmdbg.debugger.session import DEFAULT_HISTORY_MB, Session
 from lstmdbg.debugger.view import View
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.views.text import WARN, plain
+from lstmdbg.wording import did_you_mean
 
 _ASSIGNMENT = re.compile(r"\w+(\[.*\])?\s*[-+*/]?=(?!=)")
 

@@ -8,7 +8,8 @@ from lstmdbg.debugger.breakpoints import Breakpoint
 from lstmdbg.debugger.expressions.expression import Expression
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.views.summaries import breakpoint_table
-from lstmdbg.views.text import counted, plain
+from lstmdbg.views.text import plain
+from lstmdbg.wording import counted
 
 
 def _add(shell: Shell, text: str, temporary: bool) -> Result:

@@ -4,10 +4,11 @@ from rich.console import Group, RenderableType
 
 from lstmdbg.commands.registry import COMMANDS, Command, all_commands
 from lstmdbg.debugger.expressions.functions import BARE
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.settings import SETTINGS, Setting
 from lstmdbg.views.text import FAINT, NAME, grid, line, plain
+from lstmdbg.wording import did_you_mean
 
 EXPRESSIONS = {
     "f_gate, c[0, 3], dW_f": "A tensor of the cursor's frame. One that is not computed yet is an error.",

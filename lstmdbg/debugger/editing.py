@@ -11,12 +11,13 @@ from lstmdbg.debugger.expressions.expression import Expression, check_index, tra
 from lstmdbg.debugger.expressions.functions import as_array
 from lstmdbg.debugger.timeline import Adjustment, Assignment, Pin, Position, slot_of
 from lstmdbg.debugger.view import POSITION_NAMES, SETTING_NAMES, View
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS, why_absent
 from lstmdbg.settings import SETTINGS
+from lstmdbg.wording import did_you_mean
 
 
 def parse_assignment(text: str, example: str) -> tuple[ast.expr, ast.expr]:

@@ -4,8 +4,9 @@ from typing import Any
 
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import POSITION_NAMES, find_lane, whole_number
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.schedule import START, Schedule, Segment
+from lstmdbg.wording import did_you_mean
 
 
 def ops_away(timeline: Timeline, position: Position, count: int) -> Position:

@@ -14,13 +14,14 @@ from lstmdbg.debugger.expressions.functions import CONSTANTS, as_array, check_si
 from lstmdbg.debugger.player import Player
 from lstmdbg.debugger.records import STANDARD, standard_column
 from lstmdbg.debugger.timeline import Position, Timeline
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.schedule import START, Place, Schedule
 from lstmdbg.model.tensors import TENSORS, produced_at, why_absent
 from lstmdbg.settings import SETTINGS
+from lstmdbg.wording import did_you_mean
 
 POSITION_NAMES = ("iteration", "epoch", "t", "layer", "direction", "phase", "op")
 SETTING_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.live)
@@ -134,7 +135,8 @@ class View:
     def edited(self, name: str) -> Array | None:
         """Which elements of a frame tensor are edited, (batch, time, units) over all steps; None if none is."""
         tape = self.run.tape.cells[self.place.lane]
-        return tape.in_time(tape.edited[name]).transpose(2, 0, 1) if name in tape.edited else None
+        elements = access.edited_elements(tape, name)
+        return None if elements is None else tape.in_time(elements).transpose(2, 0, 1)
 
     def at(self, t: Any = None, layer: Any = None, direction: Any = None, iteration: Any = None) -> "View":
         """The same moment seen from another frame, or the end of an earlier iteration."""

@@ -10,11 +10,12 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.containers import read_npy, read_npz
-from lstmdbg.formats.source import Report, Source, listed, named_shape
+from lstmdbg.formats.source import Report, Source, named_shape
 from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Network
 from lstmdbg.settings import Settings
+from lstmdbg.wording import listed
 
 SUFFIXES = (".npy", ".npz")
 STATES = ("h0", "c0", "dh_n", "dc_n")

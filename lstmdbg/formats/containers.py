@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
+from lstmdbg.wording import did_you_mean
 
 _REASON_CHARACTERS = 300
 _PICKLED = "it holds Python objects, and unpickling can run code; save numeric arrays, each under its own name"

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.source import Report, counted
+from lstmdbg.formats.source import Report
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.dataset import Dataset, Upstream
 from lstmdbg.model.network import Network
+from lstmdbg.wording import counted
 
 _ELEMENTS_PER_SCAN = 2**22
 

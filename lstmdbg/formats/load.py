@@ -11,7 +11,7 @@ from lstmdbg.formats import models
 from lstmdbg.formats.arrays import read_setting
 from lstmdbg.formats.data import read_data
 from lstmdbg.formats.extras import id_range, with_padding, with_states
-from lstmdbg.formats.source import Report, Source, counted, listed, refuse
+from lstmdbg.formats.source import Report, Source, refuse
 from lstmdbg.formats.targets import Targets, read_targets
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.model.dataset import Dataset
@@ -20,6 +20,7 @@ from lstmdbg.model.network import Network
 from lstmdbg.model.problem import Problem
 from lstmdbg.model.training import Training
 from lstmdbg.settings import Settings
+from lstmdbg.wording import counted, listed
 
 _BATCH, _EPOCHS = 32, 10
 _LR = {"sgd": 0.01, "adam": 0.001, "rmsprop": 0.01}

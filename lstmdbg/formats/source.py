@@ -10,8 +10,7 @@ from lstmdbg.model.arrays import Array
 from lstmdbg.model.dataset import locate_in_arrays
 from lstmdbg.model.problem import Note
 from lstmdbg.settings import Settings
-
-_NAMES_SHOWN = 12
+from lstmdbg.wording import counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +53,5 @@ def refuse(settings: Settings, names: Iterable[str], reason: str) -> None:
         raise LstmdbgError(f"{', '.join(given)} would have no effect: {reason}")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def named_shape(shape: Sequence[int], *axes: str) -> str:
     return " × ".join(map(counted, shape, axes))
-
-
-def listed(names: Iterable[object]) -> str:
-    every = [str(name)[:60] for name in names]
-    more = len(every) - _NAMES_SHOWN
-    return ", ".join(every[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

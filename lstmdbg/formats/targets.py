@@ -6,10 +6,11 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.extras import id_range
-from lstmdbg.formats.source import Report, counted, named_shape
+from lstmdbg.formats.source import Report, named_shape
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.dataset import Dataset
 from lstmdbg.settings import Settings
+from lstmdbg.wording import counted
 
 _SAMPLES_LOOKED_AT = 256
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lstmdbg.formats.source import Report, Source, counted
+from lstmdbg.formats.source import Report, Source
 from lstmdbg.formats.windows import Windows
 from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.settings import Settings
+from lstmdbg.wording import counted
 
 _BYTES_PER_CHARACTER = 16  # while it is turned into ids
 

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.source import Report, counted, named_shape
+from lstmdbg.formats.source import Report, named_shape
 from lstmdbg.model.arrays import Array
 from lstmdbg.settings import Settings
+from lstmdbg.wording import counted
 
 _WINDOW = 20
 

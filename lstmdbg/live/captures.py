@@ -16,12 +16,12 @@ from lstmdbg.commands.scenario_file import SUFFIX
 from lstmdbg.commands.shell import Shell
 from lstmdbg.commands.writing import write_file
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.source import listed
 from lstmdbg.live.calls import finite
 from lstmdbg.live.replaying import Replay
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.views.position import position_text, stop_lines
 from lstmdbg.views.text import plain, visible
+from lstmdbg.wording import listed
 
 Origin = Literal["inside", "input", "state", "weights", "gradient", "loss", "elsewhere", "unreproduced", "condition"]
 

@@ -14,13 +14,14 @@ from torch.nn.utils.rnn import PackedSequence
 from lstmdbg.api import Debugger
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.arrays import as_array
-from lstmdbg.formats.source import Report, counted, listed, refuse
+from lstmdbg.formats.source import Report, refuse
 from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose
 from lstmdbg.live.calls import Layout, arguments
 from lstmdbg.live.modules import Recurrent, find_lstms, weights_of
 from lstmdbg.live.tracing import Run, Trace, feeds
 from lstmdbg.views.consoles import show_notices
 from lstmdbg.views.text import WARN, line
+from lstmdbg.wording import counted, listed
 
 
 def from_torch(model: nn.Module, /, x: Any = None, targets: Any = None, *, hx: Any = None, **settings: Any) -> Debugger:

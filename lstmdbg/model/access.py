@@ -74,6 +74,17 @@ def write(run: Iteration, name: str, lane: int, step: int, index: int, where: Ar
             run.head.edited[name] = where | run.head.edited.get(name, False)
 
 
+def edited_elements(tape: CellTape, name: str) -> Array | None:
+    """Of a frame tensor, (steps, units, batch); also those that were edited under another name."""
+    if name in _STACKED and any(f"{name}_{gate}" in tape.edited for gate in GATES):
+        return np.concatenate([tape.edited.get(f"{name}_{gate}", np.zeros(tape.c.shape, bool)) for gate in GATES], 1)
+    if name in ("h_prev", "c_prev") and name[0] in tape.edited:
+        elements = np.roll(tape.edited[name[0]], 1, axis=0)
+        elements[0] = tape.edited[name][0] if name in tape.edited else False
+        return elements
+    return tape.edited.get(name)
+
+
 def _write_frame(run: Iteration, name: str, lane: int, step: int, where: Array, values: Array) -> None:
     tape = run.tape.cells[lane]
     if name not in tape.edited:

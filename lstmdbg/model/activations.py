@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.arrays import Array
+from lstmdbg.wording import did_you_mean
 
 # A Python 1 would be converted on every call, which doubles the cost of a small op.
 _ONE = {np.dtype(kind): np.ones((), kind) for kind in (np.float16, np.float32, np.float64)}

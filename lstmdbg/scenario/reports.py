@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 from rich.text import Text
 
 from lstmdbg.scenario.runner import Outcome, Status
-from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, counted, line, visible
+from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, line, visible
+from lstmdbg.wording import counted
 
 _STYLES: dict[Status, str] = {"passed": GOOD, "failed": BAD, "error": BAD, "unchecked": WARN}
 _JUNIT_TAGS = {"failed": "failure", "error": "error", "unchecked": "skipped"}

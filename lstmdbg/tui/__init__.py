@@ -1,28 +1,41 @@
 """The full-screen debugger."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
-from lstmdbg.commands.scenario_file import Scenario
-from lstmdbg.commands.shell import Shell
+    from lstmdbg.commands.scenario_file import Scenario
+    from lstmdbg.commands.shell import Shell
 
 
-def run_tui(
-    shell: Shell, notices: Iterable[RenderableType] = (), scenario: Scenario | None = None, line: int | None = None
-) -> None:
-    """With a scenario, it plays that on a new shell; with a line too, it runs through that line and hands over."""
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Starting makes many objects and no garbage; looking for some costs a fifth of the time."""
     collecting = gc.isenabled()
-    gc.disable()  # starting makes many objects and no garbage; looking for some costs a fifth of the time
+    gc.disable()
     try:
-        from lstmdbg.tui.app import DebuggerApp
-
-        app = DebuggerApp(shell, notices, scenario, line)
+        yield
         gc.freeze()
     finally:
         if collecting:
             gc.enable()
+
+
+def run_tui(
+    shell: "Shell",
+    notices: Iterable["RenderableType"] = (),
+    scenario: "Scenario | None" = None,
+    line: int | None = None,
+) -> None:
+    """With a scenario, it plays that on a new shell; with a line too, it runs through that line and hands over."""
+    with starting_up():
+        from lstmdbg.tui.app import DebuggerApp
+
+        app = DebuggerApp(shell, notices, scenario, line)
     try:
         app.run()
     finally:

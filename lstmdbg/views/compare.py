@@ -1,12 +1,15 @@
 """Someone else's tensors beside ours."""
 
+from typing import Any
+
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from lstmdbg.explain.compare import Comparison
 from lstmdbg.explain.compare.rows import TOLERANCES, Row
 from lstmdbg.views.gradcheck import Lanes
-from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, counted, grid, line, number, plain
+from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, line, number, plain
+from lstmdbg.wording import counted
 
 
 def row_name(row: Row, rows: list[Row], lanes: Lanes) -> str:
@@ -65,3 +68,26 @@ def _no_cause(found: Comparison) -> list[Text]:
     else:
         lines.append(plain("Give the tensors that feed it too, to narrow it down to one op."))
     return lines
+
+
+def compare_data(found: Comparison, lanes: Lanes) -> dict[str, Any]:
+    return {
+        "match": found.first is None,
+        "first": found.first and _first(found.first, lanes),
+        "cause": found.causes[0].cause if found.causes else None,
+        "explanation": found.causes[0].words if found.causes else None,
+        "also": [each.cause for each in found.causes[1:]],
+        "factor": found.factor,
+        "other_loss": found.other_loss and found.other_loss[0],
+        "errors": {row_name(row, found.rows, lanes): row.error for row in found.rows},
+        "differing": [row_name(row, found.rows, lanes) for row in found.rows if row.gap],
+        "precision": str(found.precision),
+        "notes": found.notes,
+    }
+
+
+def _first(row: Row, lanes: Lanes) -> dict[str, Any]:
+    assert row.gap is not None
+    layer, direction = lanes[row.given.lane]
+    place = {name: getattr(row.gap, name) for name in ("t", "element", "theirs", "ours")}
+    return {"tensor": row.given.name, "layer": layer, "direction": direction, **place}

@@ -11,7 +11,8 @@ from rich.text import Text
 from lstmdbg.explain.doctor.diagnosis import Cause, Diagnosis
 from lstmdbg.explain.doctor.finding import SEVERITIES, Finding
 from lstmdbg.explain.doctor.trials import Outcome, Trial
-from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, counted, grid, line, number, plain
+from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, line, number, plain
+from lstmdbg.wording import counted
 
 _STYLES = {"error": BAD, "warning": WARN, "note": FAINT}
 

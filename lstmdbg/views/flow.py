@@ -1,6 +1,7 @@
 """The gradient's way back through time."""
 
 import math
+from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -8,7 +9,8 @@ from rich.text import Text
 
 from lstmdbg.explain.flow import DEAD, CellFlow
 from lstmdbg.model.arrays import Array
-from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, counted, grid, line, number, plain
+from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, grid, line, number, plain
+from lstmdbg.wording import counted
 
 _ROWS, _BAR, _DECADES = 24, 10, 30
 _CUTS = {
@@ -83,7 +85,7 @@ def _verdict(cell: CellFlow) -> list[Text]:
     back = f"all {counted(cell.reach, 'step')} back"
     if last > 1 / DEAD:
         return [plain(f"The signal explodes: {back} it is {number(last, 2)} times its size.", BAD)]
-    return [plain(f"The signal goes {back}, and arrives at {number(last, 2)} of its size.", GOOD)]
+    return [plain(f"The signal goes {back}, and arrives at {number(last, 2)} times its size.", GOOD)]
 
 
 def _memory(half_life: Array) -> Text:
@@ -95,7 +97,7 @@ def _memory(half_life: Array) -> Text:
     if len(picked) < len(order):
         units.insert(-1, "...")
     return line(
-        f"Memory half-life: median {number(np.median(half_life), 3)} steps.\n",
+        f"Memory half-life: median {number(np.median(half_life), 3)}, in steps.\n",
         (f"  By unit, longest first: {', '.join(units)}\n  `print result.half_life` gives every unit's.", FAINT),
     )
 
@@ -103,3 +105,8 @@ def _memory(half_life: Array) -> Text:
 def _summary(cell: CellFlow) -> list[str]:
     reach = "no gradient" if cell.entry is None else "all " * (cell.death is None) + counted(cell.reach, "step")
     return [reach, cell.death.gate if cell.death else "", number(np.median(cell.half_life), 3)]
+
+
+def flow_data(cell: CellFlow) -> dict[str, Any]:
+    data = {name: value for name, value in vars(cell).items() if name != "death"}
+    return data | dict(zip(("dies_at", "gate", "cut_at"), cell.death or (None,) * 3, strict=False))

@@ -1,12 +1,15 @@
 """The result of a gradient check."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from lstmdbg.explain.gradcheck import TOLERANCE, Block, Check
-from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, counted, grid, number, plain
+from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, number, plain
+from lstmdbg.wording import counted
 
 Lanes = Sequence[tuple[int, str]]
 
@@ -87,3 +90,17 @@ def _conclusion(check: Check, lanes: Lanes) -> list[Text]:
             )
         )
     return lines
+
+
+def gradcheck_data(check: Check, lanes: Lanes) -> dict[str, Any]:
+    blocks = {in_cell(block.name, block.lane, lanes): block for block in check.blocks}
+    return {
+        "ok": check.ok,
+        "error": float(np.max([block.worst.error for block in check.blocks])),
+        "sampled": any(block.checked < block.size for block in check.blocks),
+        "wrong": [name for name, block in blocks.items() if block.failed],
+        "errors": {name: block.worst.error for name, block in blocks.items()},
+        "verdicts": {name: block.verdict for name, block in blocks.items()},
+        "edit_effects": {name: block.edit_effect for name, block in blocks.items()},
+        "activations": list(dict.fromkeys(each.gate for each in check.derivatives)),
+    }

@@ -11,7 +11,8 @@ from lstmdbg.debugger.view import View
 from lstmdbg.model.ops import describe_ops
 from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS
-from lstmdbg.views.text import BAD, FAINT, NAME, WARN, counted, grid, in_brief, line, number, plain
+from lstmdbg.views.text import BAD, FAINT, NAME, WARN, grid, in_brief, line, number, plain
+from lstmdbg.wording import counted
 
 
 def position_text(timeline: Timeline, position: Position) -> str:

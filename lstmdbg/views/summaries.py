@@ -15,7 +15,8 @@ from lstmdbg.model.arrays import Array, norm
 from lstmdbg.model.problem import Problem
 from lstmdbg.model.tensors import TENSORS, names_in
 from lstmdbg.views.position import position_text
-from lstmdbg.views.text import FAINT, NAME, WARN, counted, grid, in_brief, line, number, plain
+from lstmdbg.views.text import FAINT, NAME, WARN, grid, in_brief, line, number, plain
+from lstmdbg.wording import counted
 
 
 def statistics(array: Array) -> dict[str, Any]:

@@ -45,10 +45,6 @@ def number(value: Any, digits: int = 4) -> str:
     return f"{value + 0:.{digits}g}" if isinstance(value, float | np.floating) else str(value)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def in_full(value: Any) -> str:
     """As `print` shows it: a number with all its digits, an array shortened as NumPy does."""
     if isinstance(value, np.ndarray) and value.ndim:
@@ -69,11 +65,14 @@ def in_brief(value: Any) -> str:
         return _nested(value.tolist())
     if value.dtype == bool:
         return f"{value.shape}, {np.count_nonzero(value):,} of {value.size:,} true"
-    finite = value[np.isfinite(value)].astype(float)
     parts = [str(value.shape)]
     with np.errstate(all="ignore"):
+        finite = value.ravel("K")
+        if not np.isfinite(total := finite.sum(dtype=float)):
+            finite = finite[np.isfinite(finite)]
+            total = finite.sum(dtype=float)
         if finite.size:
-            parts.append(f"min {number(finite.min())}  mean {number(finite.mean())}  max {number(finite.max())}")
+            parts.append(f"min {number(finite.min())}  mean {number(total / finite.size)}  max {number(finite.max())}")
     if finite.size < value.size:
         parts.append(f"{value.size - finite.size:,} not finite")
     return "  ".join(parts)

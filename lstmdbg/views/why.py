@@ -1,5 +1,7 @@
 """An element's equation with its numbers in it, its parts, or the way back to a NaN's birth."""
 
+from typing import Any
+
 import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -10,7 +12,8 @@ from lstmdbg.explain.why import Explanation, Write
 from lstmdbg.explain.why.elements import Element, Term
 from lstmdbg.explain.why.trace import MOST_NODES, TERMS_FOLLOWED, Node
 from lstmdbg.views.position import position_text
-from lstmdbg.views.text import BAD, FAINT, NAME, WARN, counted, grid, line, number, plain
+from lstmdbg.views.text import BAD, FAINT, NAME, WARN, grid, line, number, plain
+from lstmdbg.wording import counted
 
 _ROWS, _CHAIN_ENDS, _MOST_INDENT, _BAR, _WIDTH = 8, 6, 10, 10, 80
 _SOURCES = {"write": "t={}", "edit": "edit at t={}", "initial": "before t={}"}
@@ -169,3 +172,38 @@ def _chain(chain: list[Node], timeline: Timeline) -> list[Text]:
         dtype = timeline.engine.dtype
         lines.append(plain(f"  The largest number in {dtype} is {float(np.finfo(dtype).max):.5g}."))
     return [*lines, line("Jump there with: ", (goto_birth(timeline, birth.element), "bold"))]
+
+
+def _node_data(node: Node, timeline: Timeline) -> dict[str, Any]:
+    element, schedule = node.element, timeline.schedule(0)
+    layer, direction = schedule.lanes[element.lane] if element.has_cell else (None, None)
+    return {
+        "tensor": element.name,
+        "element": element.where,
+        "iteration": element.position.iteration,
+        "layer": layer,
+        "direction": direction,
+        "t": schedule.step_of(element.lane, element.step) if element.kind == "frame" else None,
+        "value": node.value,
+        "formula": node.rule.formula,
+        "origin": "" if node.rule.groups else node.rule.note,
+    }
+
+
+def why_data(found: Explanation, timeline: Timeline) -> dict[str, Any]:
+    split, writes, rule = found.split, found.writes, found.split.rule
+    parts, total = rule.values, float(rule.values.sum()) if rule.outer else split.value
+    labels = [term_label(timeline, term, split.element) for term in rule.terms(range(len(parts)))]
+    data = _node_data(found.root, timeline)
+    if writes:
+        parts, labels = np.array([each.part for each in writes]), [write_label(each) for each in writes]
+        data |= {"times": [each.t for each in writes]}
+        data |= {name: np.array([getattr(each, name) for each in writes]) for name in ("written", "kept")}
+    elif not labels:
+        parts, labels = np.array([total]), [rule.note]
+    if timeline.engine.dtype != np.float64 and not found.chain:
+        parts, labels = np.append(parts, total - parts.sum()), [*labels, "rounding"]
+    chain = [_node_data(node, timeline) for node in found.chain]
+    goto = goto_birth(timeline, found.chain[-1].element) if chain else None
+    birth = chain[-1] if chain else None
+    return data | {"parts": parts, "labels": labels, "total": total, "chain": chain, "birth": birth, "goto": goto}

@@ -20,7 +20,8 @@ from lstmdbg.debugger.expressions.functions import (
     as_array,
     check_size,
 )
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.wording import did_you_mean
 
 
 class Scope(Protocol):

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from lstmdbg import limits
 from lstmdbg.debugger.expressions.functions import BARE, NUMPY, Function
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.wording import did_you_mean
 
 TRAVEL = {
     "at": ("t", "layer", "direction", "iteration"),

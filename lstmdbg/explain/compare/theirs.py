@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.arrays import as_array
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS, produced_at, why_absent
+from lstmdbg.wording import did_you_mean
 
 _KEY = re.compile(r"(.*?)(?:_l(\d{1,6}))?(_reverse)?", re.DOTALL)
 _SPELLINGS = {gate: f"{gate}_gate" for gate in "figo"} | {f"{p}_c": f"{p}_g" for p in ("W", "b", "dW", "db")}

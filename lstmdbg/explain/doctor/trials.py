@@ -66,9 +66,9 @@ class Trials:
                 continue
             self.count += 1
             other = Exam(setup, exam.bound, exam.control, f"trying {change}")
-            found = [each for each in findings_of(other) if each.severity != "note"]
+            found = [each for each in findings_of(other) if each.severity != "note" or finding.severity == "note"]
             cures = not other.run.halt and all(each.rule != finding.rule for each in found)
-            remaining = tuple(each.rule for each in found if each.unproven == "stands")
+            remaining = tuple(each.rule for each in found if each.unproven == "stands" and each.severity != "note")
             outcomes = Outcome.of(exam, finding), Outcome.of(other, finding)
             yield Trial(change, self._applied, gauge, *outcomes, _helps(exam, other), cures, remaining), other
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from lstmdbg.debugger.expressions.expression import Expression, check_index, travel_keywords
 from lstmdbg.debugger.view import View
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.explain.why.elements import Element, element_of, standing_out
 from lstmdbg.explain.why.trace import Node, Tracer
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES
 from lstmdbg.model.tensors import TENSORS
+from lstmdbg.wording import did_you_mean
 
 
 class Write(NamedTuple):

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.source import Report, counted, listed
+from lstmdbg.formats.source import Report
 from lstmdbg.formats.tables.cells import is_number, read_number
 from lstmdbg.formats.tables.layout import SEPARATORS, Layout, find_layout, fit, is_comment, kind_of, split
 from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
+from lstmdbg.wording import counted, listed
 
 _HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 500, 2**16, 2**20
 _CELLS_PER_STRETCH = 2**14

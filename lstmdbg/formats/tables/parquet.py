@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lstmdbg.formats.source import Report, counted
+from lstmdbg.formats.source import Report
 from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
+from lstmdbg.wording import counted
 
 _OFFLINE = {"autoinstall_known_extensions": "false", "autoload_known_extensions": "false"}
 _NUMERIC = ("int", "integer", "float", "double", "decimal", "boolean")

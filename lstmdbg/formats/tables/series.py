@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from lstmdbg.errors import LstmdbgError, did_you_mean
-from lstmdbg.formats.source import Report, Source, counted, listed, refuse
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.source import Report, Source, refuse
 from lstmdbg.formats.tables.table import Column, Table
 from lstmdbg.formats.targets import wants_classes
 from lstmdbg.formats.windows import Windows
 from lstmdbg.model.arrays import Array
 from lstmdbg.settings import Settings
+from lstmdbg.wording import counted, did_you_mean, listed
 
 
 def read_series(table: Table, settings: Settings, report: Report) -> Source:

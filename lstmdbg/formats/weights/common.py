@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.errors import LstmdbgError, did_you_mean
+from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.model.activations import DEFAULT_ACTIVATIONS
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
+from lstmdbg.wording import did_you_mean, listed
 
 DEFAULTS_ASSUMED = Note("assumed", "sigmoid gates and tanh: the weights do not record activations")
 
@@ -22,11 +23,6 @@ def require(package: str, kind: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise LstmdbgError(f"{kind} files need the {package} package: pip install {package}") from error
-
-
-def listed(names: Iterable[str], most: int = 6) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
 
 
 def checked(name: str, array: Array, *shape: int | None) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose_stack, deliver, describe, listed
+from lstmdbg.formats.weights.common import choose_stack, deliver, describe
 from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer, open_keras
 from lstmdbg.formats.weights.keras_lstm import Version, activation_name, build_layer, own_config
 from lstmdbg.formats.weights.keras_wiring import Wiring, is_noise, is_worth_naming, title, wire
@@ -14,6 +14,7 @@ from lstmdbg.formats.weights.named import read_named
 from lstmdbg.model.activations import ACTIVATIONS
 from lstmdbg.model.network import Network
 from lstmdbg.model.problem import Note
+from lstmdbg.wording import listed
 
 
 def read_keras(path: Path, module: str | None) -> LoadedWeights:

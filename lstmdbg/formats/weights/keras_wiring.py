@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import pairwise, permutations
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose, listed, reachable
+from lstmdbg.formats.weights.common import choose, reachable
 from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer
 from lstmdbg.formats.weights.keras_lstm import own_config
+from lstmdbg.wording import listed
 
 _NOISE = {"Dropout", "SpatialDropout1D", "GaussianDropout", "AlphaDropout", "GaussianNoise"}
 _MOST_TO_ORDER = 6

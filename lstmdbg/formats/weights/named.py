@@ -7,12 +7,13 @@ from itertools import takewhile
 from typing import Literal
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose, deliver, describe, listed
+from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose, deliver, describe
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.schemes import Module, find_modules, other_kind
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
+from lstmdbg.wording import listed
 
 Role = Literal["head", "embedding"]
 _OWN_NAMES: dict[str, Role] = {"W_out": "head", "W_embed": "embedding"}

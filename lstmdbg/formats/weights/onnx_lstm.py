@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import checked, listed
+from lstmdbg.formats.weights.common import checked
 from lstmdbg.formats.weights.onnx_activations import complement, from_spec, take_spec
 from lstmdbg.formats.weights.onnx_graph import MOVING, Graph, Node, attributes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Cell, Layer, reorder
 from lstmdbg.model.problem import Note
+from lstmdbg.wording import listed
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _REVERSED = {b"forward": (False,), b"reverse": (True,), b"bidirectional": (False, True)}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose_stack, deliver, describe, listed, require
+from lstmdbg.formats.weights.common import choose_stack, deliver, describe, require
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.formats.weights.onnx_graph import MOVING, RESHAPING, Graph, Node, attributes
 from lstmdbg.formats.weights.onnx_lstm import LstmNode
@@ -16,6 +16,7 @@ from lstmdbg.formats.weights.onnx_probe import Probe
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
+from lstmdbg.wording import listed
 
 HEAD_OPS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax"}
 _WEIGHTED = {"Gemm", "MatMul", "Conv", "LSTM", "GRU", "RNN"}

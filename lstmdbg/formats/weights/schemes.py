@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import checked, listed
+from lstmdbg.formats.weights.common import checked
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES, Cell, Layer, reorder
 from lstmdbg.model.problem import Note
+from lstmdbg.wording import listed
 
 TOP_LEVEL = "(top level)"
 

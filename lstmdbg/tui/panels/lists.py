@@ -7,7 +7,8 @@ from textual.binding import Binding, BindingType
 from lstmdbg.tui.look import ACCENT, KEY
 from lstmdbg.tui.panels.panel import ListPanel, offer, paragraph
 from lstmdbg.views.charts.rows import Row, Span, one_line
-from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, counted, in_brief
+from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, in_brief
+from lstmdbg.wording import counted
 
 
 class Entry(NamedTuple):
@@ -110,7 +111,7 @@ class Doctor(ListPanel):
                 text = value if isinstance(value, str) else in_brief(value).strip("{}")
                 rows += paragraph(text if label == "summary" else f"{label.title()}: {text}", width - 1, "", " ")
         if trial := finding.get("trial"):
-            verdict = "helps" if trial["helps"] else "does not help"
+            verdict = "helps" if trial["helps"] else "removes it" if trial["cures"] else "is not enough"
             rows += paragraph(f"Tried {trial['change']}: it {verdict}.", width - 1, GOOD * bool(trial["helps"]), " ")
         for symptom in finding.get("symptoms", ()):
             rows += paragraph(f"Symptom: {symptom['summary']}", width - 1, FAINT, " ")

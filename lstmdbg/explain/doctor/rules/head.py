@@ -89,7 +89,9 @@ def target_unreachable(exam: Exam) -> Finding | None:
     return Finding(
         "target-unreachable",
         "warning",
-        "The head cannot produce some of the targets.",
+        "The targets are far larger than what the head gives so far."
+        if head == "linear"
+        else "The head cannot produce some of the targets.",
         f"{percent(share)} of them lie outside {lowest:.4g} to {highest:.4g}, the range of head={head}"
         f"{' with its weights' * (head == 'linear')}. "
         f"They run from {survey.target_low:.4g} to {survey.target_high:.4g}.",
