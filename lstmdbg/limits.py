@@ -6,6 +6,7 @@ GIB = 2**30
 
 MODEL_BYTES = 16 * GIB  # parameters, optimizer state and one iteration's tape
 FILE_BYTES = 8 * GIB  # a file that is read whole, once unpacked; .npy files are mapped and have no limit
+MAPPED_BYTES = 16 * 2**20  # a larger .npy file is mapped
 TABLE_BYTES = 2 * GIB
 GENERATED_BYTES = GIB  # a task, or random input
 LAYERS = 1000

@@ -171,7 +171,7 @@ def test_a_bundle(tmp_path):
     assert_array_equal(iteration.tape.cells[0].c_prev[0], 1)
     assert_array_equal(iteration.mask, IDS > 0)
     assert iteration.grad_norm > 0
-    assert (problem.network.readout, problem.files) == ("final", (tmp_path / "d.npz",))
+    assert problem.network.readout == "final"
     assert "spare" in notes(problem)
 
 

@@ -157,7 +157,7 @@ def test_windows_targets_and_lines(table):
     assert dataset.locate("data", 0, 1, 0).endswith("line 6, column b")
     assert dataset.locate("targets", 0, 0, 0).endswith("line 8, column a")
     assert (problem.training.optimizer, problem.training.lr, problem.network.readout) == ("adam", 0.001, "last")
-    assert [path.name for path in problem.files] == ["t.csv"]
+
     assert "note (text" in notes(problem)
     assert "1 blank row" in notes(problem)
 

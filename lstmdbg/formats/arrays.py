@@ -84,7 +84,7 @@ def read_setting(settings: Settings, role: str, report: Report) -> Any:
 def _by_role(given: Any, role: str, what: str, report: Report, only: bool = False) -> dict[str, Any]:
     if isinstance(given, str | os.PathLike):
         what = os.fspath(given)
-        given = _read_file(report.reads(what))
+        given = _read_file(Path(what))
     if not isinstance(given, Mapping):
         return {role: _convert(given, role, what)}
     given = {key: value for key, value in given.items() if value is not None}

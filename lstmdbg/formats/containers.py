@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.limits import FILE_BYTES, check_bytes
+from lstmdbg.limits import FILE_BYTES, MAPPED_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.wording import did_you_mean
 
@@ -55,10 +55,11 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 
 
 def read_npy(path: str | Path) -> Array:
-    """A read-only memory map."""
+    """A large file is mapped. A small one is copied, so that rewriting it cannot change a run."""
     with reading(Path(path), "a .npy array"):
         try:
-            return np.lib.format.open_memmap(path, mode="r")
+            mapped = np.lib.format.open_memmap(path, mode="r")
+            return mapped if mapped.nbytes > MAPPED_BYTES else np.array(mapped)
         except ValueError as error:
             raise _in_plain_words(error) from None
 

@@ -39,7 +39,7 @@ def read_data(settings: Settings, network: Network | None, report: Report) -> So
         refuse(settings, [*_TABLE_ONLY, "window", "stride"], "the data is an array, not a table")
         return read_arrays(settings, network, report)
     refuse(settings, ["targets"], "a table or text holds its own; target= picks a table's columns")
-    return _sequence(report.reads(data), settings, report)
+    return _sequence(Path(data), settings, report)
 
 
 def _sequence(path: Path, settings: Settings, report: Report) -> Source:

@@ -75,14 +75,14 @@ def load(settings: Settings) -> Problem:
     if dataset.upstream is not None:
         training = replace(training, loss="given")
     _note_defaults(settings, network, dataset, training, report)
-    return Problem(network, dataset, training, dtype, tuple(report.notes), tuple(report.files))
+    return Problem(network, dataset, training, dtype, tuple(report.notes))
 
 
 def _read_weights(settings: Settings, report: Report) -> LoadedWeights:
     from lstmdbg.formats.weights import read_weights
 
     source = settings["weights"]
-    weights = read_weights(report.reads(source) if isinstance(source, str) else source, settings.get("module"))
+    weights = read_weights(source, settings.get("module"))
     report.notes += weights.notes
     return weights
 

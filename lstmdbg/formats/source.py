@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from lstmdbg.errors import LstmdbgError
@@ -29,7 +28,6 @@ class Source:
 @dataclass
 class Report:
     notes: list[Note] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)
 
     def found(self, text: str) -> None:
         self.notes.append(Note("found", text))
@@ -39,12 +37,6 @@ class Report:
 
     def left_out(self, text: str) -> None:
         self.notes.append(Note("left out", text))
-
-    def reads(self, name: str) -> Path:
-        path = Path(name)
-        if path not in self.files:
-            self.files.append(path)
-        return path
 
 
 def refuse(settings: Settings, names: Iterable[str], reason: str) -> None:

@@ -1,7 +1,6 @@
 """Everything that the settings resolve to."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -26,7 +25,6 @@ class Problem:
     training: Training
     dtype: np.dtype[Any]
     notes: tuple[Note, ...] = ()
-    files: tuple[Path, ...] = ()  # every file that was read
 
     def engine(self) -> Engine:
         return Engine(self.network, self.dataset, self.dtype)
