@@ -44,7 +44,7 @@ class Setting:
             return value
         if self.type is click.STRING and isinstance(value, list | tuple):
             value = ",".join(map(str, value))
-        text = str(value)
+        text = str(getattr(value, "__name__", value)).removeprefix("torch.") if self.name == "dtype" else str(value)
         if isinstance(self.type, click.Choice) and text.lower() not in self.type.choices:
             choices = self.type.choices
             raise LstmdbgError(f"{self.name} is one of {', '.join(choices)}, not {text!r}{did_you_mean(text, choices)}")

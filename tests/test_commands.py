@@ -82,7 +82,7 @@ def test_looking():
 def test_the_end_of_a_run_says_how_the_loss_went():
     dbg = after()
     said, losses = str(dbg.run("continue")), dbg.eval("history(loss)")
-    assert f"2 iterations: {losses[:2].mean():.4g} at first, {losses[2:].mean():.4g} at the end" in said
+    assert f"{losses[:2].mean():.4g} over the first 2 iterations, {losses[2:].mean():.4g} over the last" in said
 
 
 def test_at_reaches_another_cell_for_an_edit():
@@ -94,6 +94,13 @@ def test_an_edit_is_marked_under_each_name_of_its_slot():
     view = after("goto t=2", "set z_i[0, 1] = 1", "set h_prev[0, 2] = 1").shell.view()
     marked = {name: np.argwhere(view.edited(name)).tolist() for name in ("z", "z_i", "h", "h_prev")}
     assert marked == {"z": [[0, 2, 4]], "z_i": [[0, 2, 1]], "h": [[0, 1, 2]], "h_prev": [[0, 2, 2]]}
+
+
+def test_a_gradient_from_outside_shows_no_loss():
+    dbg = Debugger(data={"x": np.ones((1, 2, 1)), "dy": np.ones((1, 2, 3))}, hidden=3, dtype=np.float32)
+    assert "from outside" in str(dbg.run("goto op=loss")) + str(dbg.run("list"))
+    with pytest.raises(LstmdbgError, match="there is no loss"):
+        dbg.eval("loss")
 
 
 def test_let_keeps_a_value_through_open():
@@ -113,6 +120,11 @@ def test_every_command_has_help(entry):
         ("brek h.sum() > 1", "did you mean break"),
         ("reverse-stp", "did you mean reverse-step"),
         ("h[0] = 1", "start with set"),
+        ("watch loss > 3", "did you mean break"),
+        ("break phase == 'backwards'", "did you mean backward"),
+        ("set lr 0.01", "expected an assignment"),
+        ("set loss = 'mse'", "open again"),
+        ("open learning_rate=1", "did you mean lr"),
         ("step two", "expected a count"),
         ("step 0", "expected a count"),
         ("finish now", "takes no arguments"),
@@ -142,7 +154,7 @@ def test_every_command_has_help(entry):
         ("open data='unclosed", "closing quotation"),
         ("open data=missing.csv", "missing.csv"),
         ("open hidden=1000000", "over the limit"),
-        ("source missing", "no such scenario"),
+        ("source missing", "no scenario file"),
         ("let h = 1", "taken"),
         ("export h out.txt", r"\.npy"),
         ("save no/such/folder/work", "cannot write"),

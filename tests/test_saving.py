@@ -176,3 +176,20 @@ def test_a_home_that_cannot_be_written_is_said_once(tmp_path, monkeypatch, capsy
     Journal(dbg.shell)
     assert [dbg.run("next").t for _ in range(3)] == [0, 1, 2]
     assert capsys.readouterr().err.count("keep it with save") == 1
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["set lr = 0.5", "next", "display h[2]", "goto iteration=1 t=2"],
+        ["goto op=dW", "let update = 0.1 * dW_f", "set W_f = W_f - update", "continue"],
+        ["next", "set h = (h +\n 1)"],
+        ["break t == 1", "break t == 2", "break t == 3", "delete 1", "commands 3 disable 2"],
+    ],
+)
+def test_awkward_work_comes_back_whole(lines):
+    dbg = Debugger(data=X, targets=X[..., :1], batch=3, epochs=1)
+    for line in [*lines, "save work"]:
+        dbg.run(line)
+    loaded = sourced("work.lstmdbg")
+    assert all_bits(loaded) == all_bits(dbg) and str(loaded.run("break")) == str(dbg.run("break"))

@@ -27,6 +27,7 @@ QUANTITIES = [
     ("z.var() + 0.1 * t", "z"),
     ("max(z_f.max(), z_i.max()) * (t % 2)", "z"),
     ("np.median(np.where(c_prev > 0, c_prev, 0))", "x"),
+    ("(t > 1) + (t > 2) + 0 * h.max()", "h"),
     ("np.sort(f_gate.ravel())[1]", "f_gate"),
     ("h[mask].sum()", "h"),
     ("norm(dx) + norm(df_gate)", "dh_prev"),
@@ -37,7 +38,15 @@ QUANTITIES = [
     ("norm(dW_f)", "dW"),
     ("norm(W_f)", "update"),
 ]
-FORMS = ["{} < {}", "{} >= {}", "{} == {}", "not {} <= {}", "t > 0 and {} <= {}", "layer == 1 or -1e9 < {} < {}"]
+FORMS = [
+    "{} - {} == 0",
+    "{} < {}",
+    "{} >= {}",
+    "{} == {}",
+    "not {} <= {}",
+    "t > 0 and {} <= {}",
+    "layer == 1 or -1e9 < {} < {}",
+]
 
 
 def positions_by_stepping(dbg, visit):
@@ -237,3 +246,36 @@ def test_commands_run_on_a_hit_and_may_continue():
     stop = dbg.run("continue")
     assert stop.reason == "end"
     assert [line for line in str(stop).splitlines() if line.isdigit()] == ["1000", "1001", "1002"]
+
+
+def test_an_overflow_in_adams_memory_is_a_birth():
+    dbg = Debugger(**training_data(targets=np.full((4, 1), 200.0), dtype="float16", optimizer="adam", eps=1e-4))
+    stop = dbg.run("continue")
+    assert (stop.reason, stop.iteration, stop.op, stop.tensor) == ("nan", 0, "update", "square(db_out)")
+
+
+@pytest.mark.parametrize(
+    ("given", "edit"), [({"stateful": True}, "h_prev[0, 0]"), ({}, "c_prev[0, 0]"), ({"peepholes": True}, "p_o[0]")]
+)
+def test_an_edit_to_nan_is_born_once(given, edit):
+    dbg = Debugger(**training_data(**given))
+    for line in "goto iteration=1", f"set {edit} = nan", "restart":
+        dbg.run(line)
+    assert "an edit" in dbg.run("continue").origin
+    assert dbg.run("continue").reason == "end"
+
+
+def test_a_target_without_a_time_axis_is_named_without_one():
+    targets = np.array([[0.0], [0.0], [np.nan], [0.0]])
+    assert Debugger(**training_data(targets=targets)).run("continue").origin == "targets: sample 2, output 0"
+
+
+@pytest.mark.parametrize(
+    ("given", "edit", "end"), [({"clip": 1}, "clip = none", 2), ({}, "clip = 1", 2), ({}, "iterations = 2", 1)]
+)
+def test_a_move_follows_a_run_that_its_breakpoints_commands_change(given, edit, end):
+    dbg = Debugger(iterations=3, **given)
+    dbg.run("break if iteration == 1")
+    dbg.run(f"commands 1 set {edit}; continue")
+    stop = dbg.run("continue")
+    assert (stop.reason, stop.iteration, stop.op) == ("end", end, "update")

@@ -238,3 +238,40 @@ def test_a_long_step_lands_where_single_steps_do():
         for line, expected in ("restart", 0), (f"step {count}", count), ("goto end", -1), (f"rs {count}", -1 - count):
             dbg.run(line)
             assert session.position == walked[expected]
+
+
+def test_a_history_has_the_same_bits_recorded_or_replayed():
+    kept, dropped = (Debugger(iterations=20, dtype="float32", history_mb=budget) for budget in (256, 0.001))
+    for dbg in kept, dropped:
+        dbg.run("continue")
+    assert kept.eval("history(f_gate.mean())").tobytes() == dropped.eval("history(f_gate.mean())").tobytes()
+
+
+def test_a_gradient_pinned_at_the_clip_op_is_what_the_update_uses():
+    dbg = Debugger(clip=1)
+    for line in "goto op=clip", "pin dW_f = 0", "let before = W_f", "assert fails set clip = none", "step":
+        dbg.run(line)
+    assert dbg.eval("norm(dW_f) == 0 and (W_f == before).all()")
+
+
+def test_edits_act_on_the_current_iteration_with_a_short_batch_and_carried_state():
+    dbg = Debugger(batch=499, stateful=True, window=3)
+    for line in "goto iteration=1 t=0", "set stateful = false", "pin h = h", "next":
+        dbg.run(line)
+    assert dbg.eval("norm(at(h_prev, t=0)) == 0 and (h == h_prev).all()")
+
+
+@pytest.mark.parametrize("samples", [4, 300_000])
+def test_rewriting_an_open_file_never_changes_the_run(tmp_path, samples):
+    np.save(file := tmp_path / "x.npy", np.ones((samples, 4, 2)))
+    dbg = Debugger(data=file, batch=2, history_mb=0.001)
+    dbg.run("goto t=3")
+    before = all_bits(dbg)
+    dbg.run("goto iteration=1")
+    np.save(file, np.zeros((1, 4, 2)))
+    if samples == 4:
+        dbg.run("goto iteration=0 t=3")
+        assert all_bits(dbg) == before
+    else:
+        with pytest.raises(LstmdbgError, match="rewritten"):
+            dbg.run("goto iteration=0 t=3")

@@ -202,7 +202,8 @@ def test_damaged_files(tmp_path, save):
     assert_survives_damage(tmp_path / "model", 300)
 
 
-def test_npy_is_mapped_and_checked(tmp_path):
+def test_npy_is_mapped_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(containers, "MAPPED_BYTES", 0)
     np.save(path := tmp_path / "x.npy", X)
     mapped = containers.read_npy(path)
     assert isinstance(mapped, np.memmap)

@@ -36,12 +36,19 @@ def set_(shell: Shell, text: str) -> Result:
     `set f_gate[0, 3] = 0.9` replaces the value at the op that produced it, and all that depends on it is computed anew.
     The backward pass takes an edited value as a constant. A parameter or a setting, as in `set lr = 0.001` or
     `set clip = none`, holds for the whole of this iteration; at the `update` op, from the next.
-    `set at(W_f, layer=1) = 0` reaches another cell. Editing the past starts a branch.
+    `set at(W_f, layer=1) = 0` reaches another cell. `h_prev` is the `h` of the step before, so editing it
+    changes that output too. Editing the past starts a branch.
     """
     edit = editing.make_assignment(shell.session.view(), text)
     if isinstance(edit, Adjustment):
-        return _apply(shell, edit, f"{edit.setting} = {edit.value} from here on.")
-    return _apply(shell, edit, f"Set {counted(int(edit.where.sum()), 'element')} of {edit.name}.")
+        is_limit = edit.setting in ("epochs", "iterations")
+        return _apply(
+            shell, edit, f"{edit.setting} = {edit.value} " + ("now ends the run." if is_limit else "from here on.")
+        )
+    said = f"Set {counted(int(edit.where.sum()), 'element')} of {edit.name}"
+    if edit.name in ("h", "c") and f"{edit.name}_prev" in text.partition("=")[0]:
+        said += f" at t={shell.session.view().schedule.step_of(edit.lane, edit.step)}, which is this {edit.name}_prev"
+    return _apply(shell, edit, f"{said}.")
 
 
 @command("Change", "pin", "[TARGET = EXPR]", "expression")

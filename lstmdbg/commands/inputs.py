@@ -1,6 +1,7 @@
 """What a session was opened from, kept so that it can be saved."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.load import load
+from lstmdbg.limits import MAPPED_BYTES
 from lstmdbg.model.problem import Problem
 from lstmdbg.settings import PATH, SETTINGS, Settings, check_settings
 
@@ -21,6 +23,14 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 class Inputs:
     settings: Settings  # paths are absolute; arrays are our own copies
     checksums: Mapping[Path, str]
+    mapped: Mapping[Path, os.stat_result]
+
+    def check_mapped_files(self) -> None:
+        """A file that is rewritten in place changes under its map; one that is deleted or replaced does not."""
+        for path, then in self.mapped.items():
+            now = path.stat() if path.exists() else then
+            if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                raise LstmdbgError(f"{path} has been rewritten since it was opened; save if you wish, then open again")
 
 
 def open_inputs(given: Mapping[str, Any], folder: Path) -> tuple[Problem, Inputs]:
@@ -32,7 +42,9 @@ def open_inputs(given: Mapping[str, Any], folder: Path) -> tuple[Problem, Inputs
         elif SETTINGS[name].type is PATH:
             settings[name] = _snapshot(value)
     problem = load(settings)
-    return problem, Inputs(settings | kept, {path: checksum(path) for path in kept.values()})
+    stats = {path: path.stat() for path in kept.values() if path.suffix.lower() == ".npy"}
+    mapped = {path: stat for path, stat in stats.items() if stat.st_size > MAPPED_BYTES}
+    return problem, Inputs(settings | kept, {path: checksum(path) for path in kept.values()}, mapped)
 
 
 def path_in(folder: Path, text: str) -> Path:

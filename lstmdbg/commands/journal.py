@@ -86,8 +86,13 @@ def resume(shell: Shell) -> list[RenderableType]:
     scenario = read_scenario(next(here, journals[0]))
     notices: list[RenderableType] = [plain(warning, WARN) for warning in scenario.changed_inputs()]
     for step in scenario.steps:
-        notices += run_step(shell, scenario, step).notices
-    return [*notices, plain(f"Resumed {scenario.path}")]
+        try:
+            notices += run_step(shell, scenario, step).notices
+        except LstmdbgError as error:
+            if not shell.is_open:
+                raise
+            notices.append(plain(f"Not restored: {error}", WARN))
+    return [plain(f"Resumed {scenario.path}; `source` opens the earlier sessions beside it."), *notices]
 
 
 def _journals() -> list[Path]:

@@ -1,6 +1,5 @@
 """Reading values and the state of the session."""
 
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -13,10 +12,10 @@ from lstmdbg.commands.result import Result
 from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger.expressions.expression import Expression, copied
 from lstmdbg.debugger.expressions.functions import as_array
-from lstmdbg.debugger.view import NotComputed
+from lstmdbg.debugger.view import POSITION_NAMES, NotComputed, check_names
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.views import summaries
-from lstmdbg.views.position import listing
+from lstmdbg.views.position import cursor_line, listing, position_text
 from lstmdbg.views.text import FAINT, NAME, grid, in_brief, in_full, line, number, plain
 from lstmdbg.wording import did_you_mean
 
@@ -66,8 +65,7 @@ def info(shell: Shell, text: str) -> Result:
 def display(shell: Shell, text: str) -> Result:
     """Show an expression at every stop, and how far it has moved since the last; alone, show all now."""
     if text:
-        with suppress(NotComputed):
-            Expression(text)(shell.session.view())
+        check_names(Expression(text), shell.variables)
         shell.displays.setdefault(text, None)
     return Result(Group(*display_lines(shell)) if shell.displays else plain("No displays."))
 
@@ -109,3 +107,16 @@ def _change(before: Any, now: Any) -> str:
     if np.ndim(now) and not np.isfinite(gap):
         return "  (changed)"
     return f"  (moved by up to {number(gap)})" if np.ndim(now) else f"  (was {in_brief(before)})"
+
+
+@command("Look", "where w bt")
+def where(shell: Shell, text: str) -> Result:
+    """Show the position."""
+    session, view = shell.session, shell.session.view()
+    rows = view.run.rows
+    samples = f"samples {rows.start} to {rows.stop - 1}" if isinstance(rows, slice) else f"{len(rows)} shuffled samples"
+    context = f"  epoch {view.epoch}, {samples}, branch {session.branch.number}; the run ends at "
+    data = {name: view.value(name) for name in POSITION_NAMES}
+    return Result(
+        Group(cursor_line(view), plain(context + position_text(session.timeline, session.timeline.end), FAINT)), data
+    )

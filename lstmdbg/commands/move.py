@@ -13,11 +13,13 @@ from lstmdbg.commands.registry import command
 from lstmdbg.commands.result import Result
 from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger import targets
+from lstmdbg.debugger.branches import carried_over
 from lstmdbg.debugger.breakpoints import Stop
 from lstmdbg.debugger.control import Interrupted
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import POSITION_NAMES
 from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.schedule import OWN_WORDS
 from lstmdbg.views.position import cursor_line, loss_trend, position_text, stop_lines
 from lstmdbg.views.text import FAINT, plain
 
@@ -44,7 +46,10 @@ def _run_to(shell: Shell, target: Position, until: str = "") -> Result:
         lines = [] if stop.error else [text for each in stop.breakpoints for text in each.commands]
         resumes = [text for text in lines if (entry := split_command(text)[0]) and entry.name == "continue"]
         shown.append(result.view)
+        before = session.timeline
         shown += [_run_on_hit(shell, text) for text in lines if text not in resumes]
+        if target != BEGINNING:  # the commands may have changed the run
+            target = session.timeline.end if target == before.end else carried_over(before, session.timeline, target)
         if not resumes or session.position == target or not all(each.commands for each in stop.breakpoints):
             break
         if len(shown) > 2 * _MOST_REPORTS:
@@ -135,7 +140,8 @@ def goto(shell: Shell, text: str) -> Result:
 
 def _value(shell: Shell, name: str, text: str) -> Any:
     if name in ("op", "phase", "direction"):
-        return text if text.isidentifier() and text not in shell.variables else str(shell.eval(text))
+        is_word = text.isidentifier() and not isinstance(shell.variables.get(text), str)
+        return text if is_word or text in OWN_WORDS else str(shell.eval(text))
     return shell.eval(text)
 
 
@@ -173,16 +179,3 @@ def back(shell: Shell, text: str) -> Result:
 def restart(shell: Shell, text: str) -> Result:
     """Go to the start. Breakpoints and edits stay."""
     return goto(shell, "start")
-
-
-@command("Look", "where w")
-def where(shell: Shell, text: str) -> Result:
-    """Show the position."""
-    session, view = shell.session, shell.session.view()
-    rows = view.run.rows
-    samples = f"samples {rows.start} to {rows.stop - 1}" if isinstance(rows, slice) else f"{len(rows)} shuffled samples"
-    context = f"  epoch {view.epoch}, {samples}, branch {session.branch.number}; the run ends at "
-    data = {name: view.value(name) for name in POSITION_NAMES}
-    return Result(
-        Group(cursor_line(view), plain(context + position_text(session.timeline, session.timeline.end), FAINT)), data
-    )

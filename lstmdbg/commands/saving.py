@@ -96,11 +96,14 @@ class Saver:
 
 
 def _breakpoints(shell: Shell) -> Iterator[str]:
-    """They are numbered afresh."""
+    """They are numbered afresh, unless their commands may name the numbers."""
     breakpoints, count = list(shell.session.breakpoints), NAN_WATCH
     if all(each.number != NAN_WATCH for each in breakpoints):
         yield "delete nan"
     for each in breakpoints:
+        while count < each.number - 1 and any(other.commands for other in breakpoints):
+            count += 1
+            yield from ("break False", f"delete {count}")
         count += each.number != NAN_WATCH
         if each.number != NAN_WATCH or each.temporary:
             yield f"{'tbreak' if each.temporary else 'break'} {each.condition.text}"

@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 
 from lstmdbg.commands.asserting import AssertionFailed
 from lstmdbg.commands.inputs import path_in
+from lstmdbg.commands.library import find_scenario
 from lstmdbg.commands.parsing import words
 from lstmdbg.commands.registry import COMMANDS, command
 from lstmdbg.commands.result import Result
@@ -62,7 +63,7 @@ def echo(shell: Shell, text: str) -> Result:
 @command("Script", "source", "FILE", "path")
 def source(shell: Shell, text: str) -> Result:
     """Run a scenario's commands here."""
-    scenario = read_scenario(one_path(shell, text))
+    scenario = read_scenario(path if (path := one_path(shell, text)).exists() else find_scenario(text))
     shown: list[RenderableType] = []
     notices: list[RenderableType] = [plain(warning, WARN) for warning in scenario.changed_inputs()]
     result = Result()

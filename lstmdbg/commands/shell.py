@@ -70,6 +70,7 @@ class Shell:
 
     def eval(self, text: str) -> Any:
         with _clear_errors():
+            self.inputs.check_mapped_files()
             return copied(Expression(text)(self.view()))
 
     def stop_data(self) -> dict[str, Any]:
@@ -122,10 +123,12 @@ class Shell:
             self.folder = outer
 
     def _dispatch(self, line: str, outermost: bool) -> Result:
-        line = without_comment(line)
+        line = " ".join(without_comment(line).splitlines())  # a scenario must be able to hold it
         if not line:
             return Result()
-        entry, rest = split_command(line)
+        entry, rest = split_command("help" if line == "?" else line)
+        if self._opened and not (entry and entry.name in ("open", "save", "quit", "help")):
+            self.inputs.check_mapped_files()
         if outermost:
             self._repeat = line if entry and entry.repeats else ""
         if entry is None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lstmdbg.debugger.births import Birth
 from lstmdbg.debugger.conditions import Condition, NanWatch
-from lstmdbg.debugger.nan_watch import Birth
 from lstmdbg.debugger.timeline import Position
 from lstmdbg.errors import LstmdbgError
 

@@ -13,19 +13,19 @@ from lstmdbg.debugger.expressions import syntax
 from lstmdbg.debugger.expressions.expression import Expression, truth
 from lstmdbg.debugger.expressions.lift import CannotLift, Frames, lift
 from lstmdbg.debugger.timeline import Position
-from lstmdbg.debugger.view import BUILT_IN_NAMES, NotComputed, UnknownName, View
+from lstmdbg.debugger.view import NotComputed, View, check_names
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.engine import Engine
 from lstmdbg.model.iteration import Iteration
-from lstmdbg.model.schedule import Schedule, Segment
+from lstmdbg.model.schedule import OWN_WORDS, Schedule, Segment
 from lstmdbg.model.tensors import TENSORS, producing_lane, why_absent
+from lstmdbg.wording import did_you_mean
 
 Look = Callable[[Position], View]
 
 _FEWEST_FRAMES_TO_LIFT = 3
-_TIE_IN_EPSILONS = 16
 _LAST_OP = "the iteration's end"
 
 
@@ -44,11 +44,23 @@ class Condition(Protocol):
 def parse_condition(text: str, engine: Engine, variables: Mapping[str, Any]) -> Condition:
     if text.strip().lower() in ("nan", "inf"):
         return NanWatch()
-    expression = Expression(text)
-    for name in sorted(expression.names - BUILT_IN_NAMES - set(variables)):
-        raise UnknownName(name, variables)
+    expression = Expression(text.removeprefix("if "))  # as in gdb
+    check_names(expression, variables)
+    _check_words(expression.node)
     tensors = expression.names.intersection(TENSORS)
     return OnTensors(expression, engine) if tensors else OnPosition(expression)
+
+
+def _check_words(node: ast.expr) -> None:
+    """`phase == "backwards"` would never hold."""
+    known = sorted({*OWN_WORDS, "clip", *(tensor.op for tensor in TENSORS.values())})
+    for each in ast.walk(node):
+        match each:
+            case ast.Compare(
+                ast.Name("op" | "phase" | "direction" as name), [ast.Eq() | ast.NotEq()], [ast.Constant(word)]
+            ):
+                if word not in known:
+                    raise LstmdbgError(f"{name} is never {word!r}{did_you_mean(str(word), known)}")
 
 
 class NanWatch:
@@ -115,7 +127,7 @@ class OnTensors(OnExpression):
         if not self._lanes:
             raise LstmdbgError(max(reasons[0]))
         self._anchors = set(_anchors(expression.node))
-        self._tolerance = _TIE_IN_EPSILONS * float(np.finfo(engine.dtype).eps)
+        self._tolerance = 4 * float(np.finfo(engine.dtype).eps) ** 0.5  # half the digits may go in a subtraction
         self._sites = cache(self._find_sites)
         self._screen: Callable[[Frames], Array] | None = None
         with suppress(CannotLift):

@@ -25,7 +25,7 @@ def parse_assignment(text: str, example: str) -> tuple[ast.expr, ast.expr]:
         if text.count("(", 0, match.end()) == text.count(")", 0, match.end()):
             text = f"{text[: match.end()]}[...]{text[match.end() :]}"
             break
-    body = syntax.parse(text, mode="exec").body if text.strip() else []  # type: ignore[attr-defined]
+    body = syntax.parse(text, mode="exec").body if "=" in text else []  # type: ignore[attr-defined]
     match body:
         case [ast.Assign([target], value)]:
             return target, value
@@ -36,7 +36,8 @@ def parse_assignment(text: str, example: str) -> tuple[ast.expr, ast.expr]:
 
 def make_assignment(view: View, text: str) -> Assignment | Adjustment:
     target, value = parse_assignment(text, "set f_gate[0, 3] = 0.9")
-    if isinstance(target, ast.Name) and target.id in SETTINGS and target.id not in TENSORS:
+    names_a_loss = ast.unparse(value).strip("'") in SETTINGS["loss"].type.choices  # `loss` is a tensor too
+    if isinstance(target, ast.Name) and target.id in SETTINGS and (target.id not in TENSORS or names_a_loss):
         return _adjustment(view, f"set {text}", target.id, value)
     name, frame, indices = _resolve(view, target)
     current = np.asarray(frame.tensor(name))
@@ -50,7 +51,15 @@ def make_pin(view: View, text: str) -> Pin:
     target, value = parse_assignment(text, "pin f_gate[:, 3] = 1")
     name, frame, indices = _resolve(view, target)
     lane, (iteration, cursor) = frame.place.lane, view.position
-    where, values = _patch(view, name, *_full_shape(frame, name), indices, value)
+    shape, dtype = _full_shape(frame, name)
+    lacking = view.run.training.batch - view.run.batch if shape and TENSORS[name].kind in ("frame", "once") else 0
+    try:
+        where, values = _patch(view, name, shape, dtype, indices, value)
+    except LstmdbgError:
+        if not lacking:
+            raise
+        short = _patch(view, name, (view.run.batch, *shape[1:]), dtype, indices, value)  # the last batch's own shape
+        where, values = (np.concatenate([part, np.zeros((lacking, *shape[1:]), part.dtype)]) for part in short)
     op = _visible_version(view, name, slot_of(view.schedule, name, lane, frame.place.step)[2])
     # "From here on" takes in the cursor's own frame.
     in_this_frame = op <= cursor and view.schedule.segment_at(op) is view.schedule.segment_at(cursor)
@@ -140,6 +149,9 @@ def _adjustment(view: View, text: str, name: str, node: ast.expr) -> Adjustment:
     iteration = view.position.iteration
     # Once the update has run, the next iteration is the first that a setting can change.
     edit = Adjustment(Position(iteration, view.position.op if view.place.op == "update" else START), text, name, value)
+    edited_here = any(each.position == view.position for each in view.timeline.edits)
+    if value is None and view.place.op == "clip" and edited_here:
+        raise LstmdbgError("an edit stands on this clip op; undo it or go back one op first")
     if view.timeline.with_edits((edit,)).length <= iteration and name in ("epochs", "iterations"):
         raise LstmdbgError(f"with {name}={value} the run would end before the cursor, at iteration {iteration}")
     return edit

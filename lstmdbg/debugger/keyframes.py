@@ -27,9 +27,6 @@ class Keyframes:
     def nbytes(self) -> int:
         return len(self._grid.keys() | self._recent.keys()) * self._state_bytes
 
-    def __len__(self) -> int:
-        return len(self._grid)
-
     def add(self, timeline: Timeline, iteration: int, state: State) -> None:
         key = iteration, timeline.lineage(iteration)
         self._state_bytes = max(self._state_bytes, state.nbytes + _OVERHEAD_BYTES)

@@ -71,4 +71,4 @@ class Player:
             with np.errstate(all="ignore"):
                 row = standard_row(run)
             self.records.add(STANDARD, timeline, run.number, row)
-            self.control.loss = row[0] if self.engine.has_backward else None
+            self.control.loss = row[0] if self.engine.trains else None

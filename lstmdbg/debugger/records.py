@@ -24,8 +24,7 @@ def standard_column(text: str, lane: int) -> int | None:
 
 
 def standard_row(run: Iteration) -> list[float]:
-    backward = run.engine.has_backward
-    row = [float(run.head.loss), run.grad_norm] if backward else [np.nan, np.nan]
+    row = [float(run.head.loss) if run.engine.trains else np.nan, run.grad_norm]
     for lane, tape in enumerate(run.tape.cells):
         gates = widened(tape.gates).reshape(tape.steps, 4, -1)
         row += [total * 4 / gates.size for total in np.einsum("tgu->g", gates).tolist()]

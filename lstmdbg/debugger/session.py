@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lstmdbg.debugger.births import describe_birth
 from lstmdbg.debugger.branches import Branch, Change, carried_over
 from lstmdbg.debugger.breakpoints import Breakpoint, Breakpoints, Stop
 from lstmdbg.debugger.conditions import Condition, Hit, NanWatch, OnExpression, parse_condition
 from lstmdbg.debugger.control import Control, Interrupted
 from lstmdbg.debugger.expressions.expression import quiet
 from lstmdbg.debugger.keyframes import Keyframes
-from lstmdbg.debugger.nan_watch import describe_birth
 from lstmdbg.debugger.player import Player
 from lstmdbg.debugger.records import Records
 from lstmdbg.debugger.search import Found, Search
@@ -121,7 +121,7 @@ class Session:
         return branch
 
     def undo(self) -> Change:
-        """Take back the latest edit, and the branch that it made. The cursor stays where it is on that branch."""
+        """Take back the latest edit, and the branch that it made. The cursor keeps its position."""
         if not self.changes:
             raise LstmdbgError("there is no edit to undo")
         change = self.changes.pop()

@@ -107,6 +107,6 @@ def spelled(timeline: Timeline, position: Position) -> str:
     place, per_frame = schedule.place(position.op), schedule.segment_at(position.op).per_frame
     parts = [f"iteration={position.iteration}"]
     if per_frame or place.op == "dW":
-        parts += [f"layer={place.layer}"] * (schedule.lanes[-1][0] > 0)
-        parts += [f"direction={place.direction}"] * (len(schedule.lanes) > schedule.lanes[-1][0] + 1)
+        parts += [f"layer={place.layer}"] * schedule.is_stacked
+        parts += [f"direction={place.direction}"] * schedule.is_two_way
     return " ".join([*parts, *[f"t={place.t}"] * per_frame, f"op={place.op}"])

@@ -70,16 +70,25 @@ def slot_of(schedule: Schedule, name: str, lane: int, step: int) -> tuple[str, i
 
 
 class Timeline:
-    def __init__(self, engine: Engine, base: Training, edits: Lineage = ()) -> None:
+    def __init__(self, engine: Engine, base: Training, edits: Lineage = (), like: "Timeline | None" = None) -> None:
+        """`like` lends what it has worked out, if these edits only add to its own."""
         self.engine, self.base, self.edits = engine, base, edits
         self._trainings = [(BEGINNING, base)]
+        self._patches: list[Patch] = []
+        self._last_edited = -1
+        if like and edits[: len(like.edits)] == like.edits:
+            self._trainings, self._patches, self._last_edited = [*like._trainings], [*like._patches], like._last_edited
+            edits = edits[len(like.edits) :]
         for edit in edits:
+            self._last_edited = max(self._last_edited, edit.position.iteration)
             if isinstance(edit, Adjustment):
                 self._trainings.append((edit.position, _adjusted(self._trainings[-1][1], edit)))
+            elif isinstance(edit, Patch):
+                self._patches.append(edit)
         self.length = engine.length(self._trainings[-1][1])
 
     def with_edits(self, edits: Lineage) -> "Timeline":
-        return Timeline(self.engine, self.base, edits)
+        return Timeline(self.engine, self.base, edits, self)
 
     def training_at(self, position: Position) -> Training:
         for start, training in reversed(self._trainings):
@@ -102,7 +111,9 @@ class Timeline:
 
     def lineage(self, iteration: int) -> Lineage:
         """The edits on which the state before an iteration depends."""
-        return tuple(edit for edit in self.edits if edit.position.iteration < iteration) if self.edits else ()
+        if iteration > self._last_edited:
+            return self.edits
+        return tuple([edit for edit in self.edits if edit.position.iteration < iteration])
 
     def pins_at(self, position: Position) -> list[Pin]:
         made = [edit for edit in self.edits if edit.position <= position]
@@ -111,7 +122,7 @@ class Timeline:
 
     def overrides(self, iteration: int) -> list[Override]:
         overrides = []
-        for edit in self.edits:
+        for edit in self._patches:
             if isinstance(edit, Assignment) and edit.position.iteration == iteration:
                 overrides.append(_override(edit, edit.name, edit.lane, edit.step, edit.position.op))
             elif isinstance(edit, Pin):
@@ -132,6 +143,8 @@ class Timeline:
             ]
             if kind == "parameter" and self.engine.trains:
                 slots.append((pin.name, 0, schedule.last))
+            if kind == "gradient" and schedule.segment_of("clip", 0):
+                slots.append((pin.name, 0, schedule.index_of("clip")))
             for name, step, op in slots:
                 if pin.first <= (iteration, op) <= last:
                     yield _override(pin, name, lane, step, op)

@@ -11,8 +11,9 @@ import numpy as np
 
 from lstmdbg.debugger.expressions.expression import Expression, copied
 from lstmdbg.debugger.expressions.functions import CONSTANTS, as_array, check_size
+from lstmdbg.debugger.expressions.syntax import travel_name
 from lstmdbg.debugger.player import Player
-from lstmdbg.debugger.records import STANDARD, standard_column
+from lstmdbg.debugger.records import STANDARD, standard_column, standard_row
 from lstmdbg.debugger.timeline import Position, Timeline
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model import access
@@ -35,6 +36,11 @@ class NotComputed(LstmdbgError):
 class UnknownName(LstmdbgError):
     def __init__(self, name: str, variables: Mapping[str, Any]) -> None:
         super().__init__(f"unknown name {name!r}{did_you_mean(name, [*sorted(BUILT_IN_NAMES), *variables])}")
+
+
+def check_names(expression: Expression, variables: Mapping[str, Any]) -> None:
+    for name in sorted(expression.names - BUILT_IN_NAMES - set(variables)):
+        raise UnknownName(name, variables)
 
 
 def whole_number(name: str, value: Any, count: int) -> int:
@@ -173,7 +179,9 @@ class View:
             if reason := why_absent(self.engine, name, lane):
                 raise LstmdbgError(reason)
         column = standard_column(text, lane)
-        follows_cursor = "at(" in text or not expression.names.isdisjoint(POSITION_NAMES)
+        follows_cursor = "at" in map(travel_name, ast.walk(expression.node)) or not expression.names.isdisjoint(
+            POSITION_NAMES
+        )
         table = STANDARD if column is not None else (text, self.place if follows_cursor else lane)
         values, known = self.player.records.column(table, column or 0, self.timeline, count)
         if column is None and not expression.names <= BUILT_IN_NAMES:  # a variable may have changed
@@ -181,7 +189,8 @@ class View:
         missing = np.flatnonzero(~known).tolist()
         for done, iteration in enumerate(missing):
             self.player.control.report("replaying", done, len(missing))
-            values[iteration] = self._earlier(iteration)._summary(expression)
+            earlier = self._earlier(iteration)
+            values[iteration] = earlier._summary(expression) if column is None else standard_row(earlier.run)[column]
             if column is None:
                 self.player.records.add(table, self.timeline, iteration, [values[iteration]])
         frame_tensors = [name for name in expression.names if name in TENSORS and TENSORS[name].kind == "frame"]

@@ -46,7 +46,7 @@ def diff(session: Session, other: Timeline) -> Difference:
     parting = min((edit.position for edit in (*ours, *theirs)), default=None)
     found = Difference(parting, [edit.text for edit in ours], [edit.text for edit in theirs], distances)
     iteration = position.iteration - (not here.has("loss"))
-    if not session.engine.has_backward or iteration < 0:
+    if not session.engine.trains or iteration < 0:
         return found
     loss, other_loss = (float(view.at(iteration=iteration).tensor("loss")) for view in (here, there))
     return replace(found, loss_iteration=iteration, loss=loss, other_loss=other_loss)

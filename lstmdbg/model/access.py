@@ -32,10 +32,10 @@ def read(run: Iteration, name: str, lane: int, step: int, index: int) -> Array:
         return np.array(run.grad_norm) if name == "grad_norm" else getattr(run if name == "y_true" else run.head, name)
     if name in _STACKED:
         return np.concatenate([read(run, f"{name}_{gate}", lane, step, index) for gate in GATES])
-    block = _block(_vector(run, kind, index), name.removeprefix("d"), lane)
+    part = block(_vector(run, kind, index), name.removeprefix("d"), lane)
     if name.removeprefix("d") in _GATE_BIASES:  # two biases act as their sum, and each has the whole gradient
-        return block.sum(axis=1) if kind == "parameter" else block[:, 0]
-    return block
+        return part.sum(axis=1) if kind == "parameter" else part[:, 0]
+    return part
 
 
 def read_steps(run: Iteration, name: str, lane: int, steps: slice) -> Array:
@@ -64,10 +64,10 @@ def write(run: Iteration, name: str, lane: int, step: int, index: int, where: Ar
     elif kind == "frame":
         _write_frame(run, name, lane, step, where, values)
     elif name.removeprefix("d") in _GATE_BIASES:
-        block = _block(_vector(run, kind, index), name.removeprefix("d"), lane)
-        block[where] = values[where, None]
+        part = block(_vector(run, kind, index), name.removeprefix("d"), lane)
+        part[where] = values[where, None]
         if kind == "parameter":
-            block[where, 1:] = 0
+            part[where, 1:] = 0
     else:
         np.copyto(read(run, name, lane, step, index), values, where=where)
         if kind == "once" and name != "y_true":
@@ -133,7 +133,7 @@ def _vector(run: Iteration, kind: str, index: int) -> Parameters:
     return run.clipped if run.engine.trains and run.training.clips and index >= last - 1 else run.gradients
 
 
-def _block(vector: Parameters, name: str, lane: int) -> Array:
+def block(vector: Parameters, name: str, lane: int) -> Array:
     family, _, gate = name.partition("_")
     if gate not in list(GATES):
         return vector[name, lane if name == "W_proj" else 0]

@@ -51,6 +51,11 @@ class Dataset:
     def has_tokens(self) -> bool:
         return self.x.ndim == 2
 
+    def source_of(self, role: str, sample: int, t: int, feature: int, readout: str) -> str:
+        if role == "targets" and readout != "all" and self.locate is locate_in_arrays:
+            return f"targets: sample {sample}, output {feature}"
+        return self.locate(role, sample, t, feature)
+
     def real_steps(self, rows: Array | slice) -> Array | None:
         """(batch, time), false at padding; None when nothing can be padding."""
         masks = []

@@ -55,7 +55,8 @@ class Iteration:
         self.overlays: dict[tuple[str, int], list[tuple[int, Array, Array]]] = {}  # edits of derived tensors
         self.has_overrides = bool(overrides)
         self.done = START
-        self._moments = state.moments
+        self.moments = state.moments  # after the update, the new ones
+        self.carried = state.carried if training.stateful else ()
         self._pending = deque(sorted(overrides, key=lambda override: override.after))
         self._ops = chain.from_iterable(self._passes())
         with np.errstate(all="ignore"):
@@ -78,13 +79,17 @@ class Iteration:
         if self.engine.carries_state(self.number, self.training):
             carried = tuple((tape.h[-1].copy(), tape.c[-1].copy()) for tape in self.tape.cells)
         parameters = self.updated if self.engine.trains else self.parameters
-        return State(parameters.flat, self._moments, carried)
+        return State(parameters.flat, self.moments, carried)
 
     @cached_property
     def grad_norm(self) -> float:
         """Before clipping. It must not be read until the last dW is there."""
         with np.errstate(all="ignore"):
             return norm(self.gradients.flat)
+
+    def sample(self, row: int) -> int:
+        """The index in the data of a row of this batch."""
+        return self.rows.start + row if isinstance(self.rows, slice) else int(self.rows[row])
 
     def _pull(self, index: int) -> None:
         if index > self.done:
@@ -104,8 +109,8 @@ class Iteration:
         for lane, tape in enumerate(self.tape.cells):
             tape.edited = {}
             for part, (slot, given) in enumerate([(tape.h_prev, dataset.h0), (tape.c_prev, dataset.c0)]):
-                if self.state.carried:
-                    slot[0] = self.state.carried[lane][part][:, : self.batch]
+                if self.carried:
+                    slot[0] = self.carried[lane][part][:, : self.batch]
                 else:
                     slot[0] = 0 if given is None else given[lane][self.rows].T
 
@@ -157,7 +162,7 @@ class Iteration:
             clipped = optimizers.clip(applied.flat, self.grad_norm, self.training)
             applied = self.clipped = Parameters(applied.layout, clipped)
             yield ("clip",)
-        moved, self._moments = optimizers.update(parameters.flat, applied.flat, self._moments, self.training)
+        moved, self.moments = optimizers.update(parameters.flat, applied.flat, self.moments, self.training)
         self.updated = Parameters(parameters.layout, moved)
         yield ("update",)
 

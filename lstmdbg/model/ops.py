@@ -9,7 +9,7 @@ _LOSSES = {
     "mse": "mean((y_pred - y_true)²)",
     "sse": "sum((y_pred - y_true)²) / 2",
     "bce": "bce(y_pred, y_true)",
-    "given": "sum(y_pred * dy), for the dy from outside",
+    "given": "none here; dy_pred comes from outside",
     "ce": "cross_entropy(y_pred, y_true)",
 }
 

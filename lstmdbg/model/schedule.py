@@ -11,6 +11,10 @@ START = -1
 """The index before an iteration's first op."""
 
 
+OWN_WORDS = frozenset({"start", "forward", "reverse", "backward", "update"})
+"""The values of `op`, `phase` and `direction` that are not also a tensor's or a setting's name."""
+
+
 class Place(NamedTuple):
     """An op that belongs to no frame, such as `loss`, lies in the frame that ran last."""
 
@@ -51,6 +55,8 @@ class Schedule:
     def __init__(self, network: Network, steps: int, backward: bool, update_ops: tuple[str, ...]) -> None:
         self.steps = steps
         self.lanes = [(depth, cell.direction) for depth, layer in enumerate(network.layers) for cell in layer.cells]
+        self.is_stacked = len(network.layers) > 1
+        self.is_two_way = len(self.lanes) > len(network.layers)
         self.segments: list[Segment] = []
         self._by_op: dict[tuple[str, int], Segment] = {}
         self.last = START

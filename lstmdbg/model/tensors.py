@@ -91,6 +91,8 @@ def why_absent(engine: Engine, name: str, lane: int) -> str:
         }
         if not has[tensor.needs]:
             return f"there is no {name} here: this set-up has no {tensor.needs}"
+    if name == "loss" and engine.has_backward and not engine.trains:
+        return "there is no loss: the gradient came from outside"
     if not engine.has_backward and (tensor.op.startswith("d") or tensor.op == "loss"):
         return f"there is no {name}: without targets the run is forward only"
     return ""

@@ -18,7 +18,7 @@ _WELCOME = "Try: next · list · break f_gate.mean() < 0.45 · continue · rever
 
 
 def run_repl(shell: Shell, notices: Iterable[RenderableType] = ()) -> int:
-    """The exit status: from a pipe, 2 if a command was refused and 1 if an assertion failed."""
+    """The exit status: from a pipe, 2 if a command was refused and 1 if an assertion did not pass."""
     show_notices([notes(shell.session.problem), *notices])
     out, status, interactive = console(), 0, sys.stdin.isatty()
     lines: Iterable[str] = (line for line in sys.stdin if line.strip())
@@ -38,6 +38,8 @@ def run_repl(shell: Shell, notices: Iterable[RenderableType] = ()) -> int:
             show_error(error)
             status = max(status, 1 if isinstance(error, AssertionFailed) else 2)
             continue
+        if result.interrupted and line.lstrip().startswith("assert"):
+            status = max(status, 1)
         show_notices(result.notices)
         show(out, result.view)
         if shell.quitting:

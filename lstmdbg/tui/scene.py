@@ -99,11 +99,11 @@ class Scene:
 
     def where(self, view: View, sample: bool = True, brief: bool = False) -> str:
         """The layer, direction and sample, of those that there is a choice of."""
-        lanes, place = view.schedule.lanes, view.place
+        schedule, place = view.schedule, view.place
         layer, way = f"layer {place.layer}", place.direction
         if brief:
             layer, way = f"L{place.layer}", "rev" if way == "reverse" else "fwd"
-        parts = [layer] * (lanes[-1][0] > 0) + [way] * (len(lanes) > lanes[-1][0] + 1)
+        parts = [layer] * schedule.is_stacked + [way] * schedule.is_two_way
         return " ".join(parts + [f"sample {self.sample}"] * (sample and self.batch > 1))
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from lstmdbg.explain.doctor.diagnosis import Cause, Diagnosis
 from lstmdbg.explain.doctor.finding import SEVERITIES, Finding
-from lstmdbg.explain.doctor.trials import Outcome, Trial
+from lstmdbg.explain.doctor.trials import Attempt, Outcome
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, line, number, plain
 from lstmdbg.wording import counted
 
@@ -33,7 +33,7 @@ def _cause(cause: Cause) -> Iterator[RenderableType]:
     yield Padding(grid([plain(label, FAINT), text] for label, text in rows), (0, 0, 1, 2), expand=False)
 
 
-def _trial(trial: Trial, finding: Finding) -> Text:
+def _trial(trial: Attempt, finding: Finding) -> Text:
     verdict = ("helps", GOOD) if trial.helps else ("removes it", GOOD) if trial.cures else ("is not enough", WARN)
     if trial.cures and not trial.helps and "no-better-than-baseline" in trial.remaining:
         verdict = "removes it, but a baseline still wins", WARN

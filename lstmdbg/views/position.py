@@ -3,8 +3,8 @@
 from rich.console import Group
 from rich.text import Text
 
+from lstmdbg.debugger.births import Birth
 from lstmdbg.debugger.breakpoints import Stop
-from lstmdbg.debugger.nan_watch import Birth
 from lstmdbg.debugger.records import STANDARD
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import View
@@ -24,8 +24,7 @@ def position_text(timeline: Timeline, position: Position) -> str:
     place, per_frame = schedule.place(position.op), schedule.segment_at(position.op).per_frame
     parts = [f"iteration {position.iteration}", place.phase]
     if len(schedule.lanes) > 1 and (per_frame or place.op == "dW"):
-        one_way = len(schedule.lanes) == schedule.lanes[-1][0] + 1
-        parts.append(f"layer {place.layer}" + ("" if one_way else f" {place.direction}"))
+        parts.append(f"layer {place.layer}" + f" {place.direction}" * schedule.is_two_way)
     return ", ".join([*parts, *[f"t={place.t}"] * per_frame, f"op {place.op}"])
 
 
@@ -43,7 +42,8 @@ def cursor_line(view: View) -> Text:
     ].formula
     shown = {"clip": "grad_norm", "update": "loss"}.get(op, op)
     label = "" if shown == op else f"{shown} "
-    return line((where, "bold"), "\n  ", equation(op, formula), (f"  → {label}{in_brief(view.tensor(shown))}", FAINT))
+    result = f"  → {label}{in_brief(view.tensor(shown))}" if view.has(shown) else ""
+    return line((where, "bold"), "\n  ", equation(op, formula), (result, FAINT))
 
 
 def stop_lines(stop: Stop) -> list[Text]:
@@ -72,7 +72,7 @@ def loss_trend(view: View) -> list[Text]:
     if not (view.engine.trains and span and known[:span].all() and known[-span:].all()):
         return []
     first, last = (number(sum(part.tolist()) / span) for part in (losses[:span], losses[-span:]))
-    return [plain(f"  Mean loss of {counted(span, 'iteration')}: {first} at first, {last} at the end.")]
+    return [plain(f"  Mean loss: {first} over the first {counted(span, 'iteration')}, {last} over the last.")]
 
 
 def birth_lines(birth: Birth) -> list[Text]:
@@ -95,7 +95,7 @@ def listing(view: View) -> Group:
         if segment.phase == place.phase and (segment.lane == place.lane or segment.ops[0] in ("y_pred", "dy_pred")):
             for op in segment.ops:
                 here, done = op == place.op, segment.index_of(op, place.step) <= view.position.op
-                value = in_brief(view.tensor(op)) if done and op in TENSORS else ""
+                value = in_brief(view.tensor(op)) if done and op in TENSORS and view.has(op) else ""
                 text = equation(op, ops[op].formula)
                 text.stylize("reverse" if here else "" if done else FAINT)
                 rows.append([plain("->" if here else "", WARN), text, plain(value, FAINT)])

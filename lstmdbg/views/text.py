@@ -1,6 +1,7 @@
 """Text and numbers for the screen. Whatever a user wrote goes through `plain`, and so stays text."""
 
 import io
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -48,6 +49,8 @@ def number(value: Any, digits: int = 4) -> str:
 def in_full(value: Any) -> str:
     """As `print` shows it: a number with all its digits, an array shortened as NumPy does."""
     if isinstance(value, np.ndarray) and value.ndim:
+        if math.prod(min(n, 7) for n in value.shape) > 3000:  # NumPy shortens only axes longer than that
+            return in_brief(value)
         return np.array2string(value, max_line_width=76, precision=6, threshold=256)
     if isinstance(value, Mapping):
         return "\n".join(f"{key}: {in_brief(each)}" for key, each in value.items())

@@ -66,8 +66,8 @@ def _place(timeline: Timeline, element: Element, beside: Element) -> str:
     parts = [f"iteration {iteration}"] * (iteration != beside.position.iteration)
     if element.has_cell and len(schedule.lanes) > 1 and (element.lane != beside.lane or not beside.has_cell):
         layer, direction = schedule.lanes[element.lane]
-        parts += [f"layer {layer}"] * (schedule.lanes[-1][0] > 0)
-        parts += [direction] * (len(schedule.lanes) > schedule.lanes[-1][0] + 1)
+        parts += [f"layer {layer}"] * schedule.is_stacked
+        parts += [direction] * schedule.is_two_way
     t = schedule.step_of(element.lane, element.step)
     if element.kind == "frame" and (beside.kind != "frame" or t != schedule.step_of(beside.lane, beside.step)):
         parts.append(f"t={t}")

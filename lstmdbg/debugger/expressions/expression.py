@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from lstmdbg import limits
 from lstmdbg.debugger.expressions import syntax
 from lstmdbg.debugger.expressions.functions import (
     ARRAY_ATTRIBUTES,
@@ -19,6 +20,7 @@ from lstmdbg.debugger.expressions.functions import (
     OPERATORS,
     as_array,
     check_size,
+    held,
 )
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.wording import did_you_mean
@@ -46,7 +48,7 @@ class Expression:
         self.node: ast.expr = syntax.parse(source).body if isinstance(source, str) else source  # type: ignore[attr-defined]
         self.text = source.strip() if isinstance(source, str) else ast.unparse(source)
         self.names = frozenset(syntax.names_in(self.node))
-        self.unguarded = compile_node(self.node)
+        self._evaluate = compile_node(self.node)
 
     def __call__(self, scope: Scope) -> Any:
         with quiet():
@@ -55,7 +57,7 @@ class Expression:
     def within_quiet(self, scope: Scope) -> Any:
         """For loops that enter `quiet` once."""
         try:
-            return self.unguarded(scope)
+            return self._evaluate(scope)
         except _FAILURES as error:
             reason = str(error).rpartition("<locals>.")[2].replace("<lambda>()", "it").replace("call()", "it")
             raise LstmdbgError(f"{self.text}: {reason or 'out of memory'}") from None
@@ -91,6 +93,8 @@ def truth(value: Any) -> bool:
 
 def compile_node(node: ast.expr) -> Evaluator:
     match node:
+        case ast.Constant(int(value)) if value.bit_length() > limits.INTEGER_BITS:
+            raise LstmdbgError(f"a number has more than {limits.INTEGER_BITS} bits")
         case ast.Constant(value) if value is None or value is ... or isinstance(value, int | float | str):
             return lambda scope: value
         case ast.Name(name):
@@ -150,7 +154,7 @@ def check_index(array: Any, index: Any) -> None:
 
 def _apply(function: Callable[..., Any], *operands: ast.expr) -> Evaluator:
     evaluators = [compile_node(operand) for operand in operands]
-    return lambda scope: function(*[evaluate(scope) for evaluate in evaluators])
+    return lambda scope: held(function(*[evaluate(scope) for evaluate in evaluators]))
 
 
 def _all_links(results: list[Any]) -> Any:

@@ -6,6 +6,7 @@ checks the size first.
 
 import math
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from lstmdbg.model.activations import sigmoid
 from lstmdbg.model.arrays import Array
 
 Function = Callable[..., Any]
+_LARGE_RESULTS: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 _PYTHON_NUMBERS = (bool, int, float)
 
 
@@ -41,6 +43,15 @@ def as_array(value: Any) -> Array:
 def check_size(elements: float) -> None:
     if elements > limits.RESULT_ELEMENTS:
         raise LstmdbgError(f"the result would have {elements:,} elements, over the limit of {limits.RESULT_ELEMENTS:,}")
+
+
+def held(result: Any) -> Any:
+    """Counts the large results that are alive at once, as in `max(a * 2, a * 3, ...)`."""
+    if type(result) is np.ndarray and result.size > limits.RESULT_ELEMENTS // 100 and result.base is None:
+        _LARGE_RESULTS[id(result)] = result
+        if sum(each.size for each in list(_LARGE_RESULTS.values())) > 3 * limits.RESULT_ELEMENTS:
+            raise LstmdbgError("the results on the way have more than three times the limit of elements")
+    return result
 
 
 def check_broadcast(*values: Any) -> None:
@@ -82,7 +93,8 @@ def _product(function: Function) -> Function:
         left, right = np.atleast_1d(as_array(left)), np.atleast_1d(as_array(right))
         stack = math.prod(np.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
         elements = stack * math.prod(left.shape[-2:-1]) * (right.shape[-1] if right.ndim > 1 else 1)
-        check_size(max(elements, elements * left.shape[-1] // limits.PRODUCT_TERMS_PER_ELEMENT))
+        has_blas = np.result_type(left, right) in (np.float32, np.float64)
+        check_size(max(elements, elements * left.shape[-1] // (limits.PRODUCT_TERMS_PER_ELEMENT if has_blas else 1)))
         return function(left, right)
 
     return call
@@ -142,6 +154,8 @@ def _norm(a: Array, axis: Any, keepdims: bool) -> Any:
 
 
 def _linalg_norm(a: Any, ord: Any = None, axis: Any = None) -> Any:
+    if ord in (2, -2, "nuc") and as_array(a).ndim > 1:  # singular values take cubic time
+        check_size(as_array(a).size * min(as_array(a).shape[-2:]) // 10)
     return np.linalg.norm(arrays.widened(as_array(a)), ord, axis)
 
 
@@ -166,6 +180,12 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, scale: float = 1) -> Any:
 
 def _outer(a: Any, b: Any) -> Any:
     return OPERATORS["Mult"](as_array(a).reshape(-1, 1), as_array(b).reshape(1, -1))
+
+
+def _reshape(a: Any, *shape: Any) -> Array:
+    reshaped = as_array(a).reshape(*shape)
+    check_size(math.prod(max(1, n) for n in reshaped.shape))  # an empty array can have huge axes
+    return reshaped
 
 
 def _astype(a: Any, dtype: Any) -> Array:
@@ -224,9 +244,11 @@ NUMPY: dict[str, Function] = {
     "flatten": _of_array(np.ravel),
     "item": _of_array(np.ndarray.item),
     "astype": _astype,
-    "reshape": lambda a, *shape: as_array(a).reshape(*shape),
+    "reshape": _reshape,
     "transpose": lambda a, *axes: as_array(a).transpose(*axes),
     "round": lambda a, decimals=0: np.round(as_array(a), min(max(decimals, -300), 300)),
+    "power": OPERATORS["Pow"],
+    "average": REDUCTIONS["mean"],
     "dot": OPERATORS["MatMult"],
     "matmul": OPERATORS["MatMult"],
     "outer": _outer,

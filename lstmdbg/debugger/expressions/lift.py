@@ -37,6 +37,10 @@ class Frames:
         self.tolerance = tolerance
         self.near_ties: list[Array] = []
 
+    def mark_where_small(self, difference: Array, beside: Any) -> None:
+        near = abs(difference) <= self.tolerance * abs(beside)
+        self.near_ties.append(near if near.ndim == 1 else near.reshape(len(near), -1).any(axis=1))
+
 
 class _Term(NamedTuple):
     evaluate: Callable[[Frames], Any]
@@ -105,7 +109,25 @@ def _binary(left: ast.expr, symbol: str, right: ast.expr) -> _Term:
     by_a_number = isinstance(right, ast.Constant) and bool(right.value) and symbol != "Pow"
     if _only_t(ast.Tuple([left, right])) and symbol not in ("Add", "Sub", "Mult") and not by_a_number:
         raise CannotLift
-    return _operator(symbol, _mixed(left, right))
+    if _only_t(ast.Tuple([left, right])) and any(map(_has_truth_values, (left, right))):
+        raise CannotLift
+    operands = _mixed(left, right)
+    term = _operator(symbol, operands)
+    if term.exact or symbol not in ("Add", "Sub"):
+        return term
+
+    def evaluate(frames: Frames) -> Array:
+        first, second = _aligned(operands, frames)
+        result = OPERATORS[symbol](first, second)
+        frames.mark_where_small(result, second)  # cancellation magnifies rounding
+        return result
+
+    return term._replace(evaluate=evaluate)
+
+
+def _has_truth_values(node: ast.expr) -> bool:
+    """Python adds them as 0 and 1, NumPy as `or`."""
+    return any(isinstance(each, ast.Compare | ast.Not) for each in ast.walk(node))
 
 
 def _operator(symbol: str, operands: list[_Term]) -> _Term:
@@ -135,8 +157,7 @@ def _comparison(compare: Function, *sides: _Term) -> _Term:
         left, right = _aligned(list(sides), frames)
         result = compare(left, right)
         if not (sides[0].exact and sides[1].exact):
-            near = abs(left - right) <= frames.tolerance * abs(right)
-            frames.near_ties.append(near if near.ndim == 1 else near.reshape(len(near), -1).any(axis=1))
+            frames.mark_where_small(left - right, right)
         return result
 
     return _Term(evaluate, lifted=True)

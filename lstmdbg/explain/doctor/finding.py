@@ -18,7 +18,7 @@ BAD_TRAINING = POOR_FIT | {"learning-rate-high", "exploding-gradient", "forget-c
 
 
 @dataclass(frozen=True)
-class Change:
+class Remedy:
     """A remedy that can be tried: settings, where None takes one away, or for arrays a change to the data."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -29,11 +29,11 @@ class Change:
         return self.label or " ".join(f"{name}={_spelled(value)}" for name, value in self.settings.items())
 
 
-WITHOUT_EDITS = Change(label="undoing the edits of tensors")
+WITHOUT_EDITS = Remedy(label="undoing the edits of tensors")
 
 
-def setting(**settings: Any) -> Change:
-    return Change(settings)
+def setting(**settings: Any) -> Remedy:
+    return Remedy(settings)
 
 
 def _spelled(value: Any) -> str:
@@ -49,7 +49,7 @@ class Finding:
     numbers: Mapping[str, Any]  # those of the evidence, for programs
     command: str
     remedy: str
-    changes: Sequence[Change] = ()  # tried in turn, until one helps
+    changes: Sequence[Remedy] = ()  # tried in turn, until one helps
     gauge: tuple[str, Callable[["Exam"], float]] | None = None  # compared before and after, beside the loss
     explains: frozenset[str] = POOR_FIT
     unproven: Literal["stands", "note", "dropped"] = "stands"  # what becomes of it if no change helps

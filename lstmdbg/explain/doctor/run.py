@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from lstmdbg.debugger.births import Birth, describe_birth
 from lstmdbg.debugger.control import Control
-from lstmdbg.debugger.nan_watch import Birth, births, describe_birth
+from lstmdbg.debugger.nan_watch import births
 from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import Position, Timeline

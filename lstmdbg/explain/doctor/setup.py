@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lstmdbg.debugger.timeline import Adjustment, Lineage
-from lstmdbg.explain.doctor.finding import WITHOUT_EDITS, Change
+from lstmdbg.explain.doctor.finding import WITHOUT_EDITS, Remedy
 from lstmdbg.formats.load import load
 from lstmdbg.model.dataset import Dataset
 from lstmdbg.model.problem import Problem
@@ -26,7 +26,7 @@ class Setup:
     def has_tensor_edits(self) -> bool:
         return not all(isinstance(edit, Adjustment) for edit in self.edits)
 
-    def changed(self, change: Change) -> "Setup":
+    def changed(self, change: Remedy) -> "Setup":
         """The change holds from the first iteration. One that the weights contradict raises LstmdbgError."""
         problem, settings, data = self.problem, {**self.settings, **change.settings}, change.data
         if all(SETTINGS[name].live for name in change.settings):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.explain.doctor.exam import Exam
-from lstmdbg.explain.doctor.finding import WITHOUT_EDITS, Change, Finding
+from lstmdbg.explain.doctor.finding import WITHOUT_EDITS, Finding, Remedy
 from lstmdbg.explain.doctor.rules import findings_of
 from lstmdbg.explain.doctor.score import Score
 
@@ -27,9 +27,9 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
-    change: Change
-    on_top_of: Change | None  # an earlier remedy, without which the run halts
+class Attempt:
+    change: Remedy
+    on_top_of: Remedy | None  # an earlier remedy, without which the run halts
     gauge: str | None
     before: Outcome
     after: Outcome
@@ -38,13 +38,13 @@ class Trial:
     remaining: tuple[str, ...]  # the rules that plainly hold with the change
 
 
-class Trials:
+class Attempts:
     def __init__(self, exam: Exam) -> None:
         self.count = 0
         self._exam = exam
-        self._applied: Change | None = None
+        self._applied: Remedy | None = None
 
-    def best(self, finding: Finding) -> Trial | None:
+    def best(self, finding: Finding) -> Attempt | None:
         tried = []
         for trial, other in self._each(finding):
             if trial.helps:
@@ -54,7 +54,7 @@ class Trials:
             tried.append(trial)
         return max(tried, key=lambda trial: trial.cures, default=None)
 
-    def _each(self, finding: Finding) -> Iterator[tuple[Trial, Exam]]:
+    def _each(self, finding: Finding) -> Iterator[tuple[Attempt, Exam]]:
         exam, gauge = self._exam, finding.gauge and finding.gauge[0]
         blames_edits = finding.unproven == "stands" and exam.setup.has_tensor_edits
         for change in [*finding.changes, *[WITHOUT_EDITS] * blames_edits]:
@@ -70,7 +70,7 @@ class Trials:
             cures = not other.run.halt and all(each.rule != finding.rule for each in found)
             remaining = tuple(each.rule for each in found if each.unproven == "stands" and each.severity != "note")
             outcomes = Outcome.of(exam, finding), Outcome.of(other, finding)
-            yield Trial(change, self._applied, gauge, *outcomes, _helps(exam, other), cures, remaining), other
+            yield Attempt(change, self._applied, gauge, *outcomes, _helps(exam, other), cures, remaining), other
 
 
 def _helps(exam: Exam, other: Exam) -> bool:

@@ -101,10 +101,10 @@ def _given(site: Site) -> Rule:
 
 def _from_data(site: Site, role: str, t: int, column: int, raw: float) -> Rule:
     run = site.run
-    sample = int(np.arange(run.dataset.samples)[run.rows][site.element.where[0]])
+    sample = run.sample(site.element.where[0])
     overflows = np.isfinite(raw) and not np.isfinite(run.engine.dtype.type(raw))
     remark = f": {raw:g} does not fit in {run.engine.dtype}" if overflows else ""
-    return Rule("", note=run.dataset.locate(role, sample, t, column) + remark)
+    return Rule("", note=run.dataset.source_of(role, sample, t, column, run.network.readout) + remark)
 
 
 def output_of(site: Site, depth: int, times: object, units: object, samples: object) -> Operand:

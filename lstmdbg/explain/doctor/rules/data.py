@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from lstmdbg.explain.doctor.exam import Exam, mean
-from lstmdbg.explain.doctor.finding import BAD_TRAINING, Change, Finding, percent, setting
+from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, Remedy, percent, setting
 from lstmdbg.explain.doctor.rules.cells import SATURATED
 from lstmdbg.explain.doctor.rules.gradients import signal
 from lstmdbg.model.arrays import Array
@@ -24,7 +24,7 @@ def nonfinite_input(exam: Exam) -> Finding | None:
     changes, remedy = [], "Mend it where it comes from; clipping and a lower learning rate cannot help."
     numbers: dict[str, object]
     if gap:
-        where = exam.dataset.locate(*gap[:4])
+        where = exam.dataset.source_of(*gap[:4], exam.network.readout)
         evidence = (
             f"The first is {gap.value}, at {where}. {survey.gapped_samples:,} of {survey.scanned:,} samples have one."
         )
@@ -127,7 +127,7 @@ def unscaled_input(exam: Exam) -> Finding | None:
     if not exam.is_table:
         remedy = "Subtract each feature's mean and divide by its standard deviation; do the same to large targets."
         rescale = partial(_standardised, x, survey.targets if exam.training.loss in ("mse", "sse") else x[:0])
-        changes = [Change(data=rescale, label="standardised data")] * (exam.dataset.x.size <= _VALUES_COPIED)
+        changes = [Remedy(data=rescale, label="standardised data")] * (exam.dataset.x.size <= _VALUES_COPIED)
     return Finding(
         "unscaled-input",
         "warning",

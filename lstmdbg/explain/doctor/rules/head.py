@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmdbg.explain.doctor.exam import Exam, mean
-from lstmdbg.explain.doctor.finding import BAD_TRAINING, Change, Finding, percent, setting
+from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, Remedy, percent, setting
 from lstmdbg.explain.doctor.run import is_bounded
 from lstmdbg.model.arrays import Array
 
@@ -29,7 +29,7 @@ def head_loss_mismatch(exam: Exam) -> Finding | None:
     return Finding("head-loss-mismatch", "error", summary, evidence, numbers, command, remedy, changes, None, explains)
 
 
-def _misfit(exam: Exam) -> tuple[str, str, str, list[Change]] | None:
+def _misfit(exam: Exam) -> tuple[str, str, str, list[Remedy]] | None:
     """The summary, the evidence, the remedy and what to try."""
     head, outputs, loss = exam.network.head, exam.network.outputs, exam.training.loss if exam.trains else ""
     low, high, targets = exam.survey.target_low, exam.survey.target_high, exam.survey.targets

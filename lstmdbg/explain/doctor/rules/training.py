@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmdbg.explain.doctor.exam import Exam, mean
-from lstmdbg.explain.doctor.finding import BAD_TRAINING, POOR_FIT, Change, Finding, percent, setting
+from lstmdbg.explain.doctor.finding import BAD_TRAINING, POOR_FIT, Finding, Remedy, percent, setting
 from lstmdbg.model.arrays import norm
 
 _BRISK, _WILD = 0.003, 0.1  # update-to-weight ratios: the median, and the largest
@@ -150,7 +150,7 @@ def overflow(exam: Exam) -> Finding | None:
     )
 
 
-def _wider(exam: Exam) -> list[Change]:
+def _wider(exam: Exam) -> list[Remedy]:
     return [setting(dtype=f"float{16 * exam.dtype.itemsize}")] * (exam.dtype != np.float64)
 
 
@@ -181,5 +181,5 @@ def no_better_than_baseline(exam: Exam) -> Finding | None:
     faster = training.optimizer == "sgd" or training.lr < 0.01
     changes = [setting(optimizer="adam", lr=0.01)] * faster
     if (longer := min(exam.bound, 5 * run.count)) >= 2 * run.count:
-        changes.append(Change({"iterations": longer, "epochs": None}, label=f"iterations={longer}"))
+        changes.append(Remedy({"iterations": longer, "epochs": None}, label=f"iterations={longer}"))
     return replace(finding, changes=changes)

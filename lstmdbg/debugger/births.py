@@ -1,0 +1,101 @@
+"""What to say about a birth that the NaN watch has found: the element, and its operands or where it came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lstmdbg.debugger.nan_watch import arrivals, bad_results, finite, overflowed_moment
+from lstmdbg.debugger.view import View
+from lstmdbg.model import access
+from lstmdbg.model.arrays import Array
+from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.ops import describe_ops
+from lstmdbg.model.tensors import TENSORS
+
+Element = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Birth:
+    tensor: str
+    element: Element
+    value: float
+    count: int  # of non-finite elements in the tensor
+    origin: str  # where it came from, if not from an op
+    formula: str
+    operands: dict[str, Any]
+
+
+def describe_birth(view: View) -> Birth:
+    """For a view at one of the positions that `births` gave."""
+    run, place = view.run, view.place
+    for index, name, lane, array in arrivals(run, view.position.op):
+        if index == view.position.op:
+            return _birth(name, array, origin=_origin(run, name, lane, place.t, _first_bad(array)))
+    if not (results := bad_results(run, place.op, place.lane, view.position.op)):
+        return _in_optimizer(run)
+    name, lane = results[0]
+    array = np.asarray(access.read(run, name, lane, place.step, view.position.op))
+    if place.op == "x" and place.layer == 0:
+        return _birth(name, array, origin=_origin(run, name, lane, place.t, _first_bad(array)))
+    if TENSORS[name].kind == "frame":
+        array = np.where(run.tape.cells[lane].mask[place.step, :, None] | (place.phase != "forward"), array, 0)
+    element, op = _first_bad(array), describe_ops(run.network, lane, run.training)[place.op]
+    operands: dict[str, Any] = {}
+    for source in (source for source in op.inputs if view.has(source)):
+        value = np.asarray(view.tensor(source))
+        if op.elementwise and value.shape == array.shape:
+            operands[f"{source}{list(element)}"] = value[element]
+        else:
+            operands[f"abs({source}).max()"] = np.abs(value).max()
+    if place.op == "update":
+        operands |= {"lr": run.training.lr, f"eps in {run.engine.dtype}": run.engine.dtype.type(run.training.eps)}
+    edits = [edit.text for edit in view.timeline.edits if edit.position == view.position]
+    origin = f"the edit `{edits[-1]}`" if edits else ""
+    if lane != place.lane:
+        name = "at({}, layer={}, direction={!r})".format(name, *run.schedule.lanes[lane])
+    return _birth(name, array, origin, op.formula, operands)
+
+
+def _in_optimizer(run: Iteration) -> Birth:
+    overflowed = overflowed_moment(run)
+    assert overflowed is not None
+    moment, name, array = overflowed
+    effect = ", which stops that weight for good" if moment == "square" else ""
+    formula = f"{run.training.optimizer}'s running {moment} of the gradient in {run.engine.dtype}{effect}"
+    return _birth(f"{moment}({name})", array, "", formula, {"grad_norm": run.grad_norm})
+
+
+def _birth(name: str, array: Array, origin: str, formula: str = "", operands: dict[str, Any] | None = None) -> Birth:
+    element = _first_bad(array)
+    count = int(np.count_nonzero(~np.isfinite(array)))
+    return Birth(name, element, float(array[element]), count, origin, formula, operands or {})
+
+
+def _first_bad(array: Array) -> Element:
+    return tuple(int(n) for n in np.unravel_index(np.argmin(np.isfinite(array)), array.shape))
+
+
+def _origin(run: Iteration, name: str, lane: int, t: int, element: Element) -> str:
+    if TENSORS[name].kind == "parameter":
+        source = "an edit of the weights" if finite(run.state.parameters) else "the weights as loaded"
+        return "{}, layer {} {}".format(source, *run.schedule.lanes[lane])
+    if name in run.tape.cells[lane].edited and name != "x":
+        return "an edit"
+    if name not in ("x", "y_true"):
+        return "the initial state" if name.endswith("_prev") else "the gradient from outside"
+    sample, dataset = run.sample(element[0]), run.dataset
+    where: Element
+    if name == "x":
+        where, raw = (t, element[1]), None if dataset.has_tokens else dataset.x[sample, t, element[1]]
+    else:
+        assert dataset.y is not None
+        where = (*element[1:], 0)[:2] if run.head.all_steps else (dataset.steps - 1, (*element, 0)[1])
+        raw = dataset.y[sample, *element[1:]]
+    located = dataset.source_of("data" if name == "x" else "targets", sample, where[0], where[1], run.network.readout)
+    if raw is not None and not np.isfinite(raw):
+        return located
+    with np.errstate(over="ignore"):
+        overflows = raw is not None and not np.isfinite(run.engine.dtype.type(raw))
+    return f"{located}: {raw:g} does not fit in {run.engine.dtype}" if overflows else "an edit"
