@@ -228,3 +228,11 @@ def test_any_model_gets_a_diagnosis_and_a_nan_is_always_an_error(variant, shape,
     assert result.halted is None or result.findings[0]["severity"] == "error"
     for finding in result.findings:
         debugger.run(finding["command"])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["dy", "dh_n", "y"])
+def test_what_arrives_from_outside_is_no_explosion(name, value):
+    given = {"y": Y.copy()} if name == "y" else {"dy": np.zeros((64, 6, 8)), "dh_n": np.zeros((1, 64, 8))}
+    given[name].flat[3] = value
+    assert Debugger(data={"x": X, **given}, hidden=8).run("doctor").rules == ["nonfinite-input"]
