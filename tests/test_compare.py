@@ -218,3 +218,85 @@ def test_the_command_line_and_the_command(tmp_path, monkeypatch):
     dbg = Debugger(weights=weights, data=x, targets=y, loss="sse")
     dbg.run("compare wrong.npz")
     dbg.run('assert result.cause == "stale-c-prev" and result.first.t == 5')
+
+
+def character_model(slip="", divisor=1, **shape):
+    """A summed cross-entropy, whose gradient the tutorial's code takes as the error against a made-up target."""
+    weights, x, _ = tutorial_lstm.problem(**shape)
+    logits = tutorial_lstm.run(weights, x, _, slip)["y_pred"]
+    p = np.exp(logits) / np.exp(logits).sum(axis=2, keepdims=True)
+    labels = np.random.default_rng(0).integers(p.shape[2], size=p.shape[:2])
+    right = np.eye(p.shape[2])[labels]
+    theirs = tutorial_lstm.run(weights, x, logits - (p - right) / divisor, slip)
+    theirs = {name: theirs[name] for name in theirs if name == "h" or name.startswith(("dW", "db", "dc"))}
+    theirs |= {"y_pred": p, "loss": -(right * np.log(p)).sum() / divisor}
+    return {"weights": weights, "data": x, "targets": labels, "loss": "ce"}, theirs
+
+
+@pytest.mark.parametrize(("slip", "cause"), [("", None), ("stale c", "stale-c-prev"), ("x first", "concat-order")])
+@pytest.mark.parametrize(
+    ("divisor", "convention"),
+    [
+        (1, "summed over steps and samples"),
+        (2, "summed over steps, averaged over samples"),
+        (6, "summed over samples, averaged over steps"),
+        (12, None),
+    ],
+)
+def test_a_loss_summed_or_averaged_another_way(slip, cause, divisor, convention):
+    settings, theirs = character_model(slip, divisor)
+    dbg = Debugger(**settings, head="softmax")
+    result = dbg.compare(theirs)
+    assert (result.match, result.cause, result.convention) == (not slip, cause, convention)
+    assert ("Convention: your loss is" in str(result)) == bool(convention)
+    result = dbg.compare({"dW_f": theirs["dW_f"]})
+    assert (result.match, result.cause, result.convention) == (not slip and not convention, cause, convention)
+
+
+def test_a_factor_that_is_no_convention_or_not_common_to_all_does_not_match():
+    settings, theirs = character_model(divisor=5)
+    dbg, summed = Debugger(**settings, head="softmax"), character_model()[1]
+    for arrays in (theirs, summed | {"loss": summed["loss"] / 12}, summed | {"dW_i": summed["dW_i"] / 12}):
+        result = dbg.compare(arrays)
+        assert (result.match, result.cause) == (False, None)
+
+
+def test_probabilities_in_place_of_logits():
+    settings, theirs = character_model()
+    assert "head=softmax" in str(Debugger(**settings).compare(theirs))
+
+
+def test_final_states_and_last_outputs():
+    weights, x, y = tutorial_lstm.problem()
+    dbg = Debugger(weights=weights, data=x, targets=y)
+    for slip, cause in [("", None), ("x first", "concat-order")]:
+        theirs = tutorial_lstm.run(weights, x, y, slip)
+        h, c = theirs["h"][:, -1], theirs["c"][:, -1]
+        outputs = ({"output": each} for each in (h, theirs["h"], theirs["y_pred"]))
+        for arrays in ({"h": h, "c": c}, {"h_n": h[None], "c_n": c}, *outputs):
+            result = dbg.compare(arrays)
+            assert (result.match, result.cause) == (not slip, cause)
+    with pytest.raises(LstmdbgError, match="readout=last"):
+        dbg.compare({"y_pred": y[:, -1]})
+
+
+def test_the_table_lists_the_first_difference_before_the_others():
+    lines = str(compared("no dc carry")).splitlines()
+    assert next(line for line in lines if "differs" in line).split()[0] == "dc"
+
+
+def test_the_command_line_takes_all_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights, x, y = tutorial_lstm.problem(samples=40)
+    h = tutorial_lstm.run(weights, x, y)["h"]
+    np.savez("in.npz", **weights, x=x)
+    for arrays, more, status in [
+        ({"h": h}, [], 0),
+        ({"h_n": h[None, :, -1]}, [], 0),
+        ({"h": h[:32]}, [], 0),
+        ({"h": h + (np.arange(40) == 39)[:, None, None]}, [], 1),
+        ({"h": h}, ["--batch", "8"], 2),
+    ]:
+        np.savez("out.npz", **arrays)
+        arguments = ["compare", "out.npz", "--weights", "in.npz", "--data", "in.npz", *more]
+        assert CliRunner().invoke(main, arguments).exit_code == status

@@ -22,8 +22,9 @@ def compare(shell: Shell, text: str) -> Result:
 
     `result` has `match`; `first`, the `tensor`, `layer`, `direction`, `t`, `element`, `theirs` and `ours` of the first
     difference; `cause` and its `explanation`; `also`, other causes that fit as well; `factor`, if all that differs is
-    a multiple of ours; `other_loss`, if your numbers fit that loss setting; `errors`, relative, and `differing`, by
-    your names; `precision` and `notes`. What is absent is None.
+    a multiple of ours; `convention`, if your loss is summed or averaged another way; `other_loss`, if your numbers fit
+    that loss setting; `errors`, relative, and `differing`, by your names; `precision` and `notes`. What is absent is
+    None.
     """
     return compared(shell, one_path(shell, text))
 
@@ -33,10 +34,14 @@ def compared(shell: Shell, source: Any) -> Result:
     from lstmdbg.explain.compare import compare as compare_tensors
     from lstmdbg.views.compare import compare_data, compare_report
 
+    found, lanes = compare_tensors(shell.session, arrays_of(source)), shell.session.timeline.schedule(0).lanes
+    return Result(compare_report(found, lanes), compare_data(found, lanes))
+
+
+def arrays_of(source: Any) -> Mapping[str, Any]:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        source = {path.stem: read_npy(path)} if path.suffix.lower() == ".npy" else read_npz(path)
+        return {path.stem: read_npy(path)} if path.suffix.lower() == ".npy" else read_npz(path)
     if not isinstance(source, Mapping):
         raise LstmdbgError(f"compare takes arrays by name, as in {{'h': h}}, or a file; not {type(source).__name__}")
-    found, lanes = compare_tensors(shell.session, source), shell.session.timeline.schedule(0).lanes
-    return Result(compare_report(found, lanes), compare_data(found, lanes))
+    return source

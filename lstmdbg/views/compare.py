@@ -7,20 +7,24 @@ from rich.text import Text
 
 from lstmdbg.explain.compare import Comparison
 from lstmdbg.explain.compare.rows import TOLERANCES, Row
+from lstmdbg.model.schedule import START
 from lstmdbg.views.gradcheck import Lanes
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, line, number, plain
 from lstmdbg.wording import counted
 
 
 def row_name(row: Row, rows: list[Row], lanes: Lanes) -> str:
-    """An array that holds both directions has a row for each."""
-    shared = sum(each.given.key == row.given.key for each in rows) > 1
-    return row.given.key + f" ({lanes[row.given.lane][1]})" * shared
+    """An array that holds several cells has a row for each."""
+    cells = [lanes[each.given.lane] for each in rows if each.given.key == row.given.key]
+    layer, direction = lanes[row.given.lane]
+    layers, directions = ({*each} for each in zip(*cells, strict=True))
+    place = " ".join([f"layer {layer}"] * (len(layers) > 1) + [direction] * (len(directions) > 1))
+    return row.given.key + f" ({place})" * bool(place)
 
 
 def compare_report(found: Comparison, lanes: Lanes) -> Group:
     rows: list[list[str | Text]] = []
-    for row in found.rows:
+    for row in sorted(found.rows, key=lambda row: row.gap.op if row.gap else START):
         since = "" if row.gap is None or row.gap.t is None else f" from t={row.gap.t}"
         verdict = plain(f"differs{since}", BAD) if row.gap else plain("matches", GOOD)
         rows.append([plain(row_name(row, found.rows, lanes), NAME), number(row.largest, 2), _share(row.error), verdict])
@@ -29,8 +33,11 @@ def compare_report(found: Comparison, lanes: Lanes) -> Group:
         grid(rows, ["tensor", "largest difference", "relative", ""]),
         *(plain(note, FAINT) for note in found.notes),
     ]
+    if (way := found.convention).words:
+        parts.append(line(("Convention: ", WARN), f"your loss is {way.words}."))
+        parts.append(plain(f"  That makes it and all gradients {number(way.factor, 6)} times the engine's."))
     if (first := found.first) is None or (gap := first.gap) is None:
-        return Group(*parts, plain("Everything matches.", GOOD))
+        return Group(*parts, plain(f"Everything matches{', allowing for that' * bool(way.words)}.", GOOD))
     place = row_name(first, found.rows, lanes) + (f" at t={gap.t}" if gap.t is not None else "")
     element = f"{list(gap.element)} is " if gap.element else ""
     digits = 6 if abs(gap.theirs - gap.ours) > 1e-5 * abs(gap.ours) else 12
@@ -53,7 +60,12 @@ def _causes(found: Comparison) -> list[Text]:
 
 
 def _no_cause(found: Comparison) -> list[Text]:
-    lines = [plain(f"No known slip reproduces your numbers ({counted(found.tried, 'cause')} tried).", WARN)]
+    if found.gave_probabilities:
+        return [plain("Your y_pred holds probabilities, and ours logits: compare with head=softmax.", "bold")]
+    if found.convention.words and not found.tried:
+        return [plain("Nothing else differs. If that is meant, give your loss too, and do not set loss=sse.", "bold")]
+    tried = f" ({counted(found.tried, 'cause')} tried)" * bool(found.tried)
+    lines = [plain(f"No known slip reproduces your numbers{tried}.", WARN)]
     if found.other_loss is not None:
         loss, cause = found.other_loss
         lines.append(
@@ -78,6 +90,7 @@ def compare_data(found: Comparison, lanes: Lanes) -> dict[str, Any]:
         "explanation": found.causes[0].words if found.causes else None,
         "also": [each.cause for each in found.causes[1:]],
         "factor": found.factor,
+        "convention": found.convention.words or None,
         "other_loss": found.other_loss and found.other_loss[0],
         "errors": {row_name(row, found.rows, lanes): row.error for row in found.rows},
         "differing": [row_name(row, found.rows, lanes) for row in found.rows if row.gap],

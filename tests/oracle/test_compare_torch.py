@@ -17,3 +17,17 @@ def test_pytorchs_output_matches_until_a_port_loses_a_bias(dtype, lost):
             nn.init.zeros_(parameter)
     result = dbg.compare({"h": lstm(x)[0]})
     assert (result.match, result.cause) == ((False, "bias-dropped") if lost else (True, None))
+
+
+@pytest.mark.parametrize("lengths", [[5, 5, 5], [5, 2, 4]])
+def test_all_that_a_stacked_bidirectional_lstm_returns(lengths):
+    torch.manual_seed(0)
+    lstm, x = torch.nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True), torch.randn(3, 5, 2)
+    packed, (h_n, c_n) = lstm(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+    output = torch.nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0]
+    dbg = Debugger(weights=lstm.state_dict(), data={"x": x, "lengths": lengths})
+    assert dbg.compare({"output": output, "h_n": h_n, "c_n": c_n, "h": torch.cat([*h_n[2:]], 1)}).match
+    assert dbg.compare({"h_n": h_n[[1, 0, 2, 3]]}).differing == ["h_n (layer 0 forward)", "h_n (layer 0 reverse)"]
+    if min(lengths) == 5:
+        assert dbg.compare({"output": output[:, -1]}).match
+        assert not dbg.compare({"h_n": output[:, -1]}).match

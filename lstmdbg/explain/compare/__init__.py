@@ -9,8 +9,9 @@ import numpy as np
 from lstmdbg.debugger.control import Control
 from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.timeline import BEGINNING
+from lstmdbg.explain.compare.conventions import OURS, Convention, conventions
 from lstmdbg.explain.compare.hypothesis import Hypothesis
-from lstmdbg.explain.compare.rows import Row, row_of
+from lstmdbg.explain.compare.rows import TOLERANCES, Row, row_of
 from lstmdbg.explain.compare.search import find_causes
 from lstmdbg.explain.compare.theirs import Given, precision_of, read_given
 from lstmdbg.explain.trial import Trial
@@ -29,6 +30,8 @@ class Comparison:
     tried: int = 0
     factor: float | None = None  # if all that differs is ours times this
     other_loss: tuple[str, str | None] | None = None  # a loss setting with which they match, or have this cause
+    convention: Convention = OURS  # of their loss
+    gave_probabilities: bool = False  # where ce takes y_pred for logits
 
     @property
     def parts_at(self) -> int:
@@ -46,7 +49,9 @@ def compare(session: Session, arrays: Mapping[str, Any]) -> Comparison:
     with np.errstate(all="ignore"):
         found = _compare(trial, arrays, session.control)
         loss = _OTHER_LOSS.get(trial.training.loss) if session.engine.trains else None
-        if loss and not found.causes and found.parts_at >= trial.schedule.index_of("loss"):
+        # No factor on the gradients gives the weights after the update, so those need a run with the other loss.
+        updated = any(row.gap and row.given.kind == "parameter" for row in found.rows)
+        if loss and updated and not found.causes:
             other = _compare(replace(trial, training=replace(trial.training, loss=loss)), arrays, session.control)
             if other.first is None or other.causes:
                 return replace(found, other_loss=(loss, other.causes[0].cause if other.causes else None))
@@ -66,8 +71,31 @@ def _compare(trial: Trial, arrays: Mapping[str, Any], control: Control) -> Compa
         return found
     if run.dropout_masks:
         notes.append("Dropout is on, and your masks are not ours: compare with dropout=0.")
-    causes, tried = find_causes(exact, run, found.rows, found.first, control)
-    return replace(found, causes=causes, tried=tried, factor=_common_factor(found.rows, run))
+    found = replace(found, factor=_common_factor(found.rows, run), gave_probabilities=_are_probabilities(given, run))
+
+    # The earliest of the loss and the gradients tells their convention, unless a slip has already spoilt it.
+    usual, earliest = conventions(run), next((each for each in given if each.scales), None)
+    known = next((way for way in usual if earliest and not row_of(earliest.times(way.factor), run, rounded).gap), None)
+    way, causes, tried = known or OURS, list[Hypothesis](), 0
+    scaled = replace(found, rows=[row_of(each.times(way.factor), run, rounded) for each in given], factor=None)
+    if scaled.first:
+        fits, tried = find_causes(exact, run, scaled.rows, scaled.first, [OURS] if known else usual, control)
+        if not fits:
+            return replace(found if way.setting or way is OURS else replace(scaled, convention=way), tried=tried)
+        causes, way = [cause for cause, _ in fits], known or fits[0][1]
+    if way.setting:
+        return replace(found, tried=tried, other_loss=(way.setting, causes[0].cause if causes else None))
+    # Without their loss, a factor on the gradients may as well be a slip; and sse is a convention that they chose.
+    if causes or (run.training.loss != "sse" and any(each.name == "loss" for each in given)):
+        return replace(scaled, causes=causes, tried=tried, convention=way)
+    return replace(found, convention=way)
+
+
+def _are_probabilities(given: list[Given], run: Iteration) -> bool:
+    if not run.engine.trains or run.training.loss != "ce" or run.network.head == "softmax":
+        return False
+    rows = (each.values[() if run.head.mask is None else run.head.mask] for each in given if each.name == "y_pred")
+    return any(p.min() >= 0 and np.allclose(p.sum(axis=-1), 1, atol=TOLERANCES[2]) for p in rows)
 
 
 def _finished(trial: Trial, control: Control) -> Iteration:

@@ -46,7 +46,7 @@ def row_of(given: Given, run: Iteration, rounded: Iteration) -> Row:
     ours = given.ours(run)
     scale, gaps = largest_of(given.gaps(run, ours, np.zeros_like(ours))), given.gaps(run, ours)
     # A bias's gradient is a sum that may cancel, while its terms' rounding does not.
-    floor = largest_of(run.gradients.flat) / 100 if given.kind == "gradient" and ours.size < 4 else 0
+    floor = given.factor * largest_of(run.gradients.flat) / 100 if given.kind == "gradient" and ours.size < 4 else 0
     rounding = largest_of(given.gaps(run, ours, given.ours(rounded)))
     tolerance = TOLERANCES[rounded.engine.dtype.itemsize]
     allowed = max(tolerance * max(scale, floor), _ROUNDING_MARGIN * rounding)
@@ -57,7 +57,7 @@ def row_of(given: Given, run: Iteration, rounded: Iteration) -> Row:
 
 def _first_gap(given: Given, run: Iteration, ours: Array, gaps: Array, allowed: float) -> Gap:
     schedule, op, t = run.schedule, given.ready_at(run), None
-    if given.kind == "frame" or (given.kind == "once" and ours.ndim > 1 and run.head.all_steps):
+    if given.is_by_step(run):
         times = np.flatnonzero((gaps > allowed).swapaxes(0, 1).reshape(schedule.steps, -1).any(axis=1)).tolist()
         op, t = min((produced_at(schedule, given.name, given.lane, schedule.step_of(given.lane, t)), t) for t in times)
         gaps = np.where((np.arange(schedule.steps) == t).reshape(-1, *[1] * (gaps.ndim - 2)), gaps, 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from lstmdbg.debugger.control import Control
 from lstmdbg.explain.compare.backward_slips import backward_slips
+from lstmdbg.explain.compare.conventions import Convention
 from lstmdbg.explain.compare.forward_slips import forward_slips, state_resets
 from lstmdbg.explain.compare.hypothesis import Hypothesis
 from lstmdbg.explain.compare.rows import Row, largest_of
@@ -24,9 +25,9 @@ _STEP_BY_STEP = ("f_gate", "i_gate", "g_gate", "o_gate", "c", "h")
 
 
 def find_causes(
-    trial: Trial, right: Iteration, rows: list[Row], first: Row, control: Control
-) -> tuple[list[Hypothesis], int]:
-    """One hypothesis for each cause that fits, and the number of causes tried. `right` is the trial's finished run."""
+    trial: Trial, right: Iteration, rows: list[Row], first: Row, ways: list[Convention], control: Control
+) -> tuple[list[tuple[Hypothesis, Convention]], int]:
+    """For each cause that fits, a hypothesis and one of `ways`; and the number tried. `right` is the finished run."""
     assert first.gap is not None
     schedule, products = trial.schedule, trial.engine.layout.size * trial.dataset.samples * trial.dataset.steps
     parting = None if first.gap.t is None else schedule.step_of(first.given.lane, first.gap.t)
@@ -38,7 +39,7 @@ def find_causes(
         hypotheses += state_resets(trial, parting, thorough)
     stacks = any(row.given.name in ("z", "dz") for row in rows)
 
-    causes: dict[str, Hypothesis] = {}
+    causes: dict[str, tuple[Hypothesis, Convention]] = {}
     latest, run = None, right
     for done, hypothesis in enumerate(hypotheses):
         control.report("testing causes", done, len(hypotheses))
@@ -48,14 +49,16 @@ def find_causes(
         if changes_run and (hypothesis.network or hypothesis.changes is not latest):  # layouts share a run
             latest = hypothesis.changes
             run = replace(trial, network=hypothesis.network or trial.network).begin(hypothesis.changes)
-        if _reproduces(run if changes_run else right, hypothesis, rows, (parting or 0) + 1):
-            causes[hypothesis.cause] = hypothesis
+        if fitting := _reproducing(run if changes_run else right, hypothesis, rows, (parting or 0) + 1, ways):
+            causes[hypothesis.cause] = hypothesis, fitting[0]
             if not thorough:
                 break
     return list(causes.values()), len({hypothesis.cause for hypothesis in hypotheses})
 
 
-def _reproduces(run: Iteration, hypothesis: Hypothesis, rows: list[Row], early: int) -> bool:
+def _reproducing(
+    run: Iteration, hypothesis: Hypothesis, rows: list[Row], early: int, ways: list[Convention]
+) -> list[Convention]:
     """The run goes only until it fails to give their numbers, which most do by the `early` step."""
     schedule, worst = run.schedule, max(rows, key=lambda row: np.divide(row.largest, row.allowed) if row.gap else 0)
     for row in rows:
@@ -66,17 +69,22 @@ def _reproduces(run: Iteration, hypothesis: Hypothesis, rows: list[Row], early: 
             continue
         ready = given.ready_at(run)
         segment = schedule.segment_at(ready)
-        if given.name in _STEP_BY_STEP and early < schedule.steps:
+        if given.name in _STEP_BY_STEP and given.step is None and early < schedule.steps:
             run.advance(segment.index_of("h", early))
             theirs = given.values[:, schedule.step_of(given.lane, early)]
             gaps = theirs - access.read(run, given.name, given.lane, early, START)
             if largest_of(gaps[run.tape.cells[given.lane].mask[early]]) > row.slack:
-                return False
+                return []
         run.advance(segment.stop - 1 if given.kind == "frame" else ready)
         allowed = min(row.slack, row.largest / _EXPLAINED if row is worst else np.inf)
-        if given.gaps(run, _laid_out(run, hypothesis, given)).max() > allowed:
-            return False
-    return True
+        ours = _laid_out(run, hypothesis, given)
+        factors = [way.factor if given.scales else 1 for way in ways]
+        ways = [
+            way for way, k in zip(ways, factors, strict=True) if given.gaps(run, k * ours).max() <= allowed * min(k, 1)
+        ]
+        if not ways:
+            break
+    return ways
 
 
 def _laid_out(run: Iteration, hypothesis: Hypothesis, given: Given) -> Array:

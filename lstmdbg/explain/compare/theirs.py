@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _KEY = re.compile(r"(.*?)(?:_l(\d{1,6}))?(_reverse)?", re.DOTALL)
 _SPELLINGS = {gate: f"{gate}_gate" for gate in "figo"} | {f"{p}_c": f"{p}_g" for p in ("W", "b", "dW", "db")}
 # One file may serve as weights, data and tensors.
 _INPUTS = re.compile(r"y|targets|lengths|h0|c0|dy|dh_n|dc_n|(.*\.)?(weight|bias)(_[a-z]{2}(_l\d+)?(_reverse)?)?")
+_FINAL = {"h_n": "h", "c_n": "c"}
 _OF_FIRST_LAYER = ("x", "dx", "tokens", "mask")
 
 
@@ -30,10 +31,24 @@ class Given:
     lane: int
     values: Array  # in our shape
     stage: int = START  # the op at which a parameter or its gradient is read
+    step: int | None = None  # the cell's step, if they gave just one
+    factor: float = 1  # on ours, for their convention of the loss
 
     @property
     def kind(self) -> str:
         return TENSORS[self.name].kind
+
+    @property
+    def scales(self) -> bool:
+        """Whether it is proportional to the loss."""
+        return self.stage == START and TENSORS[self.name].op.startswith(("loss", "d"))
+
+    def times(self, factor: float) -> "Given":
+        return replace(self, factor=factor) if self.scales else self
+
+    def is_by_step(self, run: Iteration) -> bool:
+        of_head = self.kind == "once" and self.values.ndim > 1 and run.head.all_steps
+        return of_head or (self.kind == "frame" and self.step is None)
 
     def ready_at(self, run: Iteration) -> int:
         """The op from which all of ours is there."""
@@ -41,15 +56,16 @@ class Given:
         return max(self.stage, *ends)
 
     def ours(self, run: Iteration) -> Array:
-        return _read(run, self.name, self.lane, self.stage)
+        if self.step is not None:
+            return access.read(run, self.name, self.lane, self.step, START).astype(float)
+        return np.asarray(self.factor * _read(run, self.name, self.lane, self.stage))
 
     def gaps(self, run: Iteration, ours: Array, theirs: Array | None = None) -> Array:
         """Infinite where just one side is finite, and 0 at padding, which every framework fills its own way."""
         theirs = self.values if theirs is None else theirs
         gaps = np.nan_to_num(np.abs(theirs - ours), nan=np.inf, posinf=np.inf)
         gaps = np.where((theirs == ours) | (np.isnan(theirs) & np.isnan(ours)), 0, gaps)
-        by_step = self.kind == "frame" or (self.kind == "once" and gaps.ndim > 1 and run.head.all_steps)
-        if run.mask is not None and by_step and self.name != "mask":
+        if run.mask is not None and self.is_by_step(run) and self.name != "mask":
             gaps[~run.mask] = 0
         return gaps
 
@@ -58,11 +74,11 @@ def read_given(arrays: Mapping[str, Any], run: Iteration) -> tuple[list[Given], 
     """Their tensors, and notes on how they were read. `run` has ended."""
     given, notes = list[Given](), list[str]()
     for key, value in arrays.items():
-        match = _KEY.fullmatch(key := str(key))
-        assert match
-        name = _SPELLINGS.get(match[1], match[1])
-        if name in TENSORS:
-            given += _in_cells(key, name, match[2], bool(match[3]), as_array(value, key), run, notes)
+        name, layer, reverse = _parsed(key)
+        if name == "output":
+            name = "y_pred" if _is_prediction(as_array(value, key), run) else "h"
+        if name in TENSORS or name in _FINAL:
+            given += _in_cells(key, name, layer, reverse, as_array(value, key), run, notes)
         elif _INPUTS.fullmatch(key):
             notes.append(f"{key} is an input, and is not compared.")
         else:
@@ -71,6 +87,16 @@ def read_given(arrays: Mapping[str, Any], run: Iteration) -> tuple[list[Given], 
     if not given:
         raise LstmdbgError("there is nothing to compare: name the arrays as here, such as h, c, y_pred, loss or dW_f")
     return given, notes
+
+
+def has_samples(arrays: Mapping[str, Any], samples: int) -> bool:
+    """Whether one of their tensors is of so many samples."""
+    for key, value in arrays.items():
+        name, shape = _parsed(key)[0], np.shape(value)
+        by_sample = name == "output" or (name in TENSORS and TENSORS[name].kind in ("frame", "once"))
+        if (by_sample and shape[:1] == (samples,)) or (name in _FINAL and shape[-2:-1] == (samples,)):
+            return True
+    return False
 
 
 def precision_of(arrays: Mapping[str, Any], given: list[Given]) -> np.dtype[Any]:
@@ -85,6 +111,19 @@ def precision_of(arrays: Mapping[str, Any], given: list[Given]) -> np.dtype[Any]
     return min(types, key=lambda dtype: dtype.itemsize)
 
 
+def _parsed(key: str) -> tuple[str, str | None, bool]:
+    """The name, the layer, and whether the cell is the reverse one."""
+    match = _KEY.fullmatch(key)
+    assert match
+    return _SPELLINGS.get(match[1], match[1]), match[2], bool(match[3])
+
+
+def _is_prediction(output: Array, run: Iteration) -> bool:
+    """An `output` is the LSTM's, as in PyTorch, unless only y_pred can be meant."""
+    W_out, is_merged = run.network.W_out, run.network.layers[-1].merge != "concat"
+    return _fits(output.shape, run.head.y_pred.shape) and (is_merged if W_out is None else W_out.shape != W_out.T.shape)
+
+
 def _read(run: Iteration, name: str, lane: int, stage: int) -> Array:
     if TENSORS[name].kind != "frame":
         return np.array(access.read(run, name, lane, 0, stage), float)
@@ -95,6 +134,7 @@ def _in_cells(
     key: str, name: str, layer: str | None, reverse: bool, array: Array, run: Iteration, notes: list[str]
 ) -> Iterator[Given]:
     lanes, top = run.schedule.lanes, len(run.network.layers) - 1
+    is_final, name, last = name in _FINAL, _FINAL.get(name, name), run.schedule.steps - 1
     depth = int(layer) if layer else 0 if name in _OF_FIRST_LAYER else top
     chosen = [lane for lane, (level, way) in enumerate(lanes) if level == depth and (way == "reverse" or not reverse)]
     if not chosen:
@@ -103,21 +143,41 @@ def _in_cells(
         )
     if reason := why_absent(run.engine, name, chosen[0]):
         raise LstmdbgError(reason)
+    shapes = [_read(run, name, lane, START).shape for lane in chosen]
+    if is_final:  # cells may be stacked, as in PyTorch
+        for cells in [chosen] if layer or reverse else [chosen, list(range(len(lanes)))]:
+            sizes = {access.read(run, name, lane, last, START).shape for lane in cells}
+            if len(cells) > 1 and len(sizes) == 1 and _fits(array.shape, stacked := (len(cells), *sizes.pop())):
+                parts = zip(cells, array.reshape(stacked).astype(float), strict=True)
+                yield from (Given(key, name, lane, part, step=last) for lane, part in parts)
+                return
     of_cell = TENSORS[name].kind != "once" and not name.endswith(("_out", "_embed"))
     if of_cell and top and not layer and name not in _OF_FIRST_LAYER:
-        notes.append(f"{key} is read as the top layer's; {name}_l0 would be the first's.")
-    shapes = [_read(run, name, lane, START).shape for lane in chosen]
-    if len(shapes[0]) == 3 and of_cell and len(chosen) == 2:
-        both = (*shapes[0][:2], shapes[0][2] + shapes[1][2])
-        if _fits(array.shape, both):  # the two directions side by side, as in a framework's output
-            halves = np.split(array.reshape(both).astype(float), [shapes[0][2]], axis=2)
-            yield from (Given(key, name, lane, half) for lane, half in zip(chosen, halves, strict=True))
-            return
-    if not _fits(array.shape, shapes[0]):
-        raise LstmdbgError(
-            f"{key} has shape {array.shape}, not {shapes[0]}{_advice(array.shape, shapes[0], name, run)}"
-        )
-    yield Given(key, name, chosen[0], array.reshape(shapes[0]).astype(float))
+        notes.append(f"{key} is read as the top layer's; {key.removesuffix('_reverse')}_l0 would be the first's.")
+    forms: list[tuple[list[tuple[int, ...]], list[int | None]]] = [] if is_final else [(shapes, [None, None])]
+    if name in ("h", "c"):
+        # The last t is a reverse cell's first step; its final state comes after t=0.
+        readout = run.network.readout
+        at_last_t = not is_final and (readout == "last" or (readout == "all" and key.startswith("output")))
+        steps = [run.schedule.step_of(lane, last) if at_last_t else last for lane in chosen]
+        forms.append(([(shape[0], shape[2]) for shape in shapes], [*steps]))
+    for parts_shapes, at in forms:
+        # Two directions may lie side by side, as in a framework's output.
+        for count in (2, 1) if TENSORS[name].kind == "frame" and len(chosen) == 2 and len(shapes[0]) == 3 else (1,):
+            first = parts_shapes[0]
+            whole = first if count == 1 else (*first[:-1], first[-1] + parts_shapes[1][-1])
+            if _fits(array.shape, whole):
+                if at[0] is not None and not is_final:
+                    notes.append(
+                        f"{key} has one step, and is read as {'the last' if at_last_t else 'the final state'}."
+                    )
+                values = array.reshape(whole).astype(float)
+                halves = [values] if count == 1 else np.split(values, [first[-1]], axis=-1)
+                for lane, half, step in zip(chosen, halves, at, strict=False):
+                    yield Given(key, name, lane, half, step=step)
+                return
+    wanted = forms[0][0][0]
+    raise LstmdbgError(f"{key} has shape {array.shape}, not {wanted}{_advice(array.shape, wanted, name, run)}")
 
 
 def _fits(theirs: tuple[int, ...], ours: tuple[int, ...]) -> bool:
@@ -130,6 +190,8 @@ def _advice(theirs: tuple[int, ...], ours: tuple[int, ...], name: str, run: Iter
         return "; transpose it" if theirs[::-1] == ours else ""
     if len(theirs) == len(ours) > 1 and (theirs[1], theirs[0], *theirs[2:]) == ours:
         return "; the batch comes first: swap its first two axes"
+    if name in ("y_pred", "logits", "dy_pred") and len(ours) == 3 and _fits(theirs, ours[::2]):
+        return "; for a model that predicts from one step, set readout=last"
     if ours and theirs[1:] == ours[1:] and theirs:
         return f"; the first iteration has a batch of {run.batch}, which the batch setting changes"
-    return ", which is (batch, time, units)" if TENSORS[name].kind == "frame" else ""
+    return ", which is (batch, time, units)" if TENSORS[name].kind == "frame" and len(ours) == 3 else ""
