@@ -232,7 +232,7 @@ def test_arrays_are_copied_and_files_mapped(tmp_path):
         ({"data": IDS - 1}, "mask_value=-1"),
         ({"data": IDS + 1, "weights": EMBEDDED}, "token id 7 is out of range"),
         ({"data": X[..., :2], "weights": LSTM}, "take 3 features"),
-        ({"weights": LSTM, "hidden": 5}, "contradicts the weights, which have hidden=4"),
+        ({"weights": LSTM, "hidden": 5}, "contradicts the weights, which have 1 layer of 4 units"),
         ({"weights": LSTM, "bidirectional": True}, "contradicts"),
         ({"weights": LSTM, "init": "he"}, "init would have no effect"),
     ],

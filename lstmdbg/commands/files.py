@@ -15,7 +15,9 @@ from lstmdbg.debugger.expressions.functions import as_array
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats import export as exporters
 from lstmdbg.limits import format_bytes
+from lstmdbg.model.tensors import TENSORS
 from lstmdbg.views.text import plain
+from lstmdbg.wording import listed
 
 _FORCE = re.compile(r"(?:^|\s)--force(?=\s|$)")
 _ENDS_IN_PATH = re.compile(r"""(?:(.*?)(?:\s+to)?\s+)??('[^']*'|"[^"]*"|\S+)""")
@@ -51,6 +53,15 @@ def save(shell: Shell, text: str) -> Result:
     return _written(path, Saver(path, adopt_from=journal_folder()).text(shell).encode(), force)
 
 
+def _not_carried(shell: Shell) -> list[str]:
+    view = shell.session.view()
+    lost = exporters.not_carried(view.engine.network, view.engine.dataset)
+    lost += ["the scaling of the columns"] * (shell.inputs.settings.get("scale", "none") != "none")
+    lost += ["the state that stateful passes on"] * view.timeline.training_at(view.position).stateful
+    pinned = (pin.name for pin in view.timeline.pins_at(view.position))
+    return lost + [f"the pin on {name}" for name in pinned if TENSORS[name].kind in ("frame", "once")]
+
+
 @command("Script", "export", "EXPR FILE.npy | FILE.safetensors | FILE.onnx [--force]", "expression")
 def export(shell: Shell, text: str) -> Result:
     """Write a value as .npy, or the model as it is at the cursor, with its edited weights, for PyTorch or ONNX."""
@@ -62,10 +73,15 @@ def export(shell: Shell, text: str) -> Result:
         return _written(path, numpy_file(as_array(shell.eval(expression)))[1], force)
     if suffix in _MODEL_WRITERS and expression in (None, "model"):
         view = shell.session.view()
-        weights = view.run.updated if view.place.op == "update" else view.run.parameters
-        notes = ["ONNX Runtime has no float64 LSTM, so the weights are rounded to float32."]
-        rounded = suffix == ".onnx" and view.engine.dtype == "float64"
-        return _written(path, _MODEL_WRITERS[suffix](weights.as_network()), force, *notes * rounded)
+        network = (view.run.updated if view.place.op == "update" else view.run.parameters).as_network()
+        notices = exporters.pytorch_notices(network) if suffix == ".safetensors" else []
+        if suffix == ".onnx" and view.engine.dtype == "float64":
+            notices.append("ONNX Runtime has no float64 LSTM, so the weights are rounded to float32.")
+        if lost := _not_carried(shell):
+            notices.append(
+                f"The file does not carry {listed(lost)}: by itself it can give other results than this run."
+            )
+        return _written(path, _MODEL_WRITERS[suffix](network), force, *notices)
     raise LstmdbgError(
         "export takes a value and a .npy file, as in `export seq(h) h.npy`, or a .safetensors or .onnx file"
     )

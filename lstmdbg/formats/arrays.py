@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.containers import read_npy, read_npz
-from lstmdbg.formats.source import Report, Source, named_shape
-from lstmdbg.limits import FILE_BYTES, check_bytes
+from lstmdbg.formats.containers import read_npy, read_npz, reading
+from lstmdbg.formats.source import Report, Source, named_shape, refuse
+from lstmdbg.formats.tables.delimited import DELIMITED, read_delimited
+from lstmdbg.formats.tables.series import read_series, usable_columns
+from lstmdbg.formats.tables.table import Column, Table
+from lstmdbg.formats.weights.tensors import to_numpy
+from lstmdbg.limits import FILE_BYTES, TABLE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Network
 from lstmdbg.settings import Settings
@@ -39,13 +43,10 @@ _SETTING_OF = {"y": "targets", "lengths": "lengths", "h0": "h0", "c0": "c0"}
 
 def as_array(value: Any, what: str) -> Array:
     """A private copy, so that the caller's later changes cannot break replay. Read-only maps are kept."""
-    if hasattr(value, "detach"):  # a PyTorch tensor; NumPy has no bfloat16
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
     if isinstance(value, list | tuple) and any(hasattr(part, "detach") for part in value):
         value = [as_array(part, what) for part in value]
     try:
-        array = np.asarray(value)
+        array = to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise LstmdbgError(f"{what} is no regular array; pad unequal sequences and give lengths ({error})") from None
     if array.dtype.kind not in "biuf":
@@ -64,6 +65,10 @@ def as_array(value: Any, what: str) -> Array:
 def read_arrays(settings: Settings, network: Network | None, report: Report) -> Source:
     arrays = _by_role(settings["data"], "x", "data", report)
     x, y = arrays.pop("x"), arrays.pop("y", None)
+    if "window" in settings:
+        if x.ndim not in (1, 2) or y is not None or arrays:
+            refuse(settings, ["window"], "it cuts a lone array, (time,) or (time, columns), into samples")
+        return _windowed(x.reshape(len(x), -1), settings, report)
     if "targets" in settings:
         if y is not None:
             report.left_out("the data's own targets, as the targets setting replaces them")
@@ -75,6 +80,16 @@ def read_arrays(settings: Settings, network: Network | None, report: Report) -> 
     return Source(x, y, extras=arrays)
 
 
+def _windowed(series: Array, settings: Settings, report: Report) -> Source:
+    """As a table without a header."""
+    refuse(settings, ["targets"], "with window, the target is the next row; target= picks its columns")
+    check_bytes("the series", 8 * series.size, TABLE_BYTES, "cut it into (samples, time, features) yourself")
+    report.assumed(f"with window, the data is one series of {named_shape(series.shape, 'row', 'column')}")
+    columns = [Column(str(number), values) for number, values in enumerate(series.T.astype(float), 1)]
+    path = Path(settings["data"] if isinstance(settings["data"], str) else "data")
+    return read_series(Table(path, columns, np.arange(1, len(series) + 1), "row"), settings, report)
+
+
 def read_setting(settings: Settings, role: str, report: Report) -> Any:
     """The array, or for a state perhaps a list with one for each cell, that a setting names."""
     name = _SETTING_OF[role]
@@ -84,7 +99,7 @@ def read_setting(settings: Settings, role: str, report: Report) -> Any:
 def _by_role(given: Any, role: str, what: str, report: Report, only: bool = False) -> dict[str, Any]:
     if isinstance(given, str | os.PathLike):
         what = os.fspath(given)
-        given = _read_file(Path(what))
+        given = _read_file(Path(what), role, report)
     if not isinstance(given, Mapping):
         return {role: _convert(given, role, what)}
     given = {key: value for key, value in given.items() if value is not None}
@@ -100,7 +115,12 @@ def _by_role(given: Any, role: str, what: str, report: Report, only: bool = Fals
     return arrays
 
 
-def _read_file(path: Path) -> Any:
+def _read_file(path: Path, role: str, report: Report) -> Any:
+    if role == "y" and path.suffix.lower() in DELIMITED:
+        with reading(path, "UTF-8 text"):
+            table = read_delimited(path, None, False, report)
+        assert table is not None
+        return usable_columns(table, report)
     if path.suffix.lower() not in SUFFIXES:
         raise LstmdbgError(f"{path}: expected an array, saved as .npy or .npz")
     return read_npy(path) if path.suffix.lower() == ".npy" else read_npz(path)

@@ -9,7 +9,7 @@ from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.arrays import SUFFIXES, read_arrays
 from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report, Source, named_shape, refuse
-from lstmdbg.formats.tables.delimited import read_delimited
+from lstmdbg.formats.tables.delimited import DELIMITED, read_delimited
 from lstmdbg.formats.tables.parquet import read_parquet
 from lstmdbg.formats.tables.series import read_series
 from lstmdbg.formats.text import read_text
@@ -20,7 +20,7 @@ from lstmdbg.model.tasks import DATA_STREAM, TASKS
 from lstmdbg.settings import Settings
 
 _TABLE_ONLY = ("columns", "target", "scale", "missing", "decimal")
-_DELIMITED, _PARQUET = (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+_PARQUET = (".parquet", ".pq")
 _NOT_DATA = (".json", ".xls", ".xlsx", ".pt", ".pth", ".pkl", ".h5", ".mat", ".safetensors", ".onnx", ".gz", ".zip")
 _NEUTRAL = {"scale": "none", "missing": "keep"}
 _RANDOM_SAMPLES, _RANDOM_STEPS = 4, 20
@@ -36,7 +36,8 @@ def read_data(settings: Settings, network: Network | None, report: Report) -> So
     if "task" in settings:
         raise LstmdbgError("give task or data, not both")
     if not isinstance(data, str) or Path(data).suffix.lower() in SUFFIXES:
-        refuse(settings, [*_TABLE_ONLY, "window", "stride"], "the data is an array, not a table")
+        reason = "the data is an array, not a table; window= cuts a series into samples"
+        refuse(settings, ["decimal"] if "window" in settings else [*_TABLE_ONLY, "stride"], reason)
         return read_arrays(settings, network, report)
     refuse(settings, ["targets"], "a table or text holds its own; target= picks a table's columns")
     return _sequence(Path(data), settings, report)
@@ -51,7 +52,7 @@ def _sequence(path: Path, settings: Settings, report: Report) -> Source:
         with reading(path, "Parquet"):
             table = read_parquet(path, report)
         return read_series(table, settings, report)
-    or_prose = suffix not in _DELIMITED and not any(name in settings for name in _TABLE_ONLY)
+    or_prose = suffix not in DELIMITED and not any(name in settings for name in _TABLE_ONLY)
     with reading(path, "UTF-8 text"):
         delimited = read_delimited(path, settings.get("decimal"), or_prose, report)
         if delimited is None:

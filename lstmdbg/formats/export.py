@@ -11,6 +11,7 @@ from lstmdbg.formats.weights.onnx_model import HEAD_OPS
 from lstmdbg.limits import GIB, check_bytes
 from lstmdbg.model.activations import DEFAULT_ACTIVATIONS
 from lstmdbg.model.arrays import Array
+from lstmdbg.model.dataset import Dataset
 from lstmdbg.model.network import GATES, Cell, Layer, Network, reorder
 
 _OPSET, _IR_VERSION = 18, 8
@@ -31,18 +32,52 @@ def to_safetensors(network: Network) -> bytes:
             named = {"weight_ih": on_x, "weight_hh": on_h, "weight_hr": cell.projection}
             named |= {"bias_ih": bias_ih, "bias_hh": bias_hh} if biases else {}
             tensors |= {f"{name}_l{depth}{'_reverse' * cell.reverse}": array for name, array in named.items()}
-    first = network.cells[0]
     metadata = {
         "format": "pt",
-        "lstmdbg.module": f"nn.LSTM({first.inputs}, {first.hidden}, num_layers={len(network.layers)}, "
-        f"bias={biases > 0}, batch_first=True, bidirectional={len(network.layers[0].cells) == 2}, "
-        f"proj_size={0 if first.projection is None else first.outputs})",
+        "lstmdbg.module": _lstm_call(network),
         "lstmdbg.head": network.head,
         "lstmdbg.readout": network.readout,
         "lstmdbg.biases": str(biases),
     }
     arrays = {name: np.ascontiguousarray(array) for name, array in tensors.items() if array is not None}
     return safetensors.numpy.save(arrays, metadata)
+
+
+def _lstm_call(network: Network) -> str:
+    first, bias = network.cells[0], any(cell.biases for cell in network.cells)
+    return (
+        f"nn.LSTM({first.inputs}, {first.hidden}, num_layers={len(network.layers)}, "
+        f"bias={bias}, batch_first=True, bidirectional={len(network.layers[0].cells) == 2}, "
+        f"proj_size={0 if first.projection is None else first.outputs})"
+    )
+
+
+def pytorch_notices(network: Network) -> list[str]:
+    """What the keys of a safetensors file do not tell someone who loads it into `nn.LSTM`."""
+    parts = []
+    if network.embedding is not None:
+        parts.append(f"lstm.embedding = nn.Embedding{network.embedding.shape}")
+    if network.W_out is not None:
+        bias = ", bias=False" * (network.b_out is None)
+        parts.append(f"lstm.head = nn.Linear({network.layers[-1].outputs}, {network.outputs}{bias})")
+    notices = [f"To load it strictly: {'; '.join([f'lstm = {_lstm_call(network)}', *parts])}"] if parts else []
+    if network.W_out is not None:
+        read = {"all": "the output at every step", "last": "output[:, -1]", "final": "the top layer's h_n"}
+        after = f", and {network.head} follows it" * (network.head != "linear")
+        notices.append(f"The head reads {read[network.readout]}{after}.")
+    return notices
+
+
+def not_carried(network: Network, dataset: Dataset) -> list[str]:
+    """What shapes the results here, and has no place in either format."""
+    features = {
+        f"the masking of steps that equal {dataset.mask_value or 0:g}": dataset.mask_value is not None,
+        "the mask": dataset.mask is not None,
+        "the lengths": dataset.lengths is not None,
+        "the initial state": any(state.any() for state in (*(dataset.h0 or ()), *(dataset.c0 or ()))),
+        "the turning of token ids into one-hot vectors": dataset.has_tokens and network.embedding is None,
+    }
+    return [feature for feature, present in features.items() if present]
 
 
 def _beyond_pytorch(network: Network) -> list[str]:
@@ -59,6 +94,7 @@ def _beyond_pytorch(network: Network) -> list[str]:
             cell.projection is not None and cell.outputs >= cell.hidden for cell in cells
         ),
         "a layer that runs only in reverse": (True,) in directions,
+        "an output that is reversed in time": any(layer.flip_output for layer in layers),
         "bidirectional and one-way layers together": len({len(layer.cells) for layer in layers}) > 1,
         "directions merged other than by concatenation": any(layer.merge != "concat" for layer in layers),
     }

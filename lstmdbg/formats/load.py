@@ -1,6 +1,7 @@
 """From settings to a problem: the data, the model and the training, with every default filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
@@ -12,7 +13,8 @@ from lstmdbg.formats.arrays import read_setting
 from lstmdbg.formats.data import read_data
 from lstmdbg.formats.extras import id_range, with_padding, with_states
 from lstmdbg.formats.source import Report, Source, refuse
-from lstmdbg.formats.targets import Targets, read_targets
+from lstmdbg.formats.targets import Targets, axes_hint, read_targets
+from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, OPTIMIZER_LEFT_OUT
 from lstmdbg.formats.weights.loaded import LoadedWeights
 from lstmdbg.model.dataset import Dataset
 from lstmdbg.model.initialise import Blueprint, fresh_network, with_fresh_head
@@ -25,6 +27,7 @@ from lstmdbg.wording import counted, listed
 _BATCH, _EPOCHS = 32, 10
 _LR = {"sgd": 0.01, "adam": 0.001, "rmsprop": 0.01}
 _LOSS_OF_HEAD = {"softmax": "ce", "sigmoid": "bce"}
+_NEVER_THE_CAUSE = (DEFAULTS_ASSUMED, OPTIMIZER_LEFT_OUT)
 _NEED_TARGETS = ("loss", "optimizer", "lr", "momentum", "eps", "weight_decay", "clip", "clip_value")
 
 
@@ -44,14 +47,9 @@ def load(settings: Settings) -> Problem:
     names = {name: getattr(source, name) for name in ("features", "target_names", "vocabulary", "locate")}
     dataset = with_padding(Dataset(source.x, **names), extras, settings.get("mask_value"), report)
 
-    body: Network | Blueprint
-    if loaded is None:
-        body = models.blueprint(settings, _input_width(dataset), dataset.has_tokens)
-        if dataset.has_tokens and not dataset.vocabulary:
-            report.assumed(f"a vocabulary of {body.inputs:,}, {'embedded' if body.embedding else 'one-hot'}")
-    else:
-        body = _fit_to_inputs(loaded, dataset, report)
-    targets = _targets(settings, source, body, dataset, report)
+    with explained_by(report):
+        body = _blueprint(settings, dataset, report) if loaded is None else _fit_to_inputs(loaded, dataset, report)
+        targets = _targets(settings, source, body, dataset, report)
     dataset = replace(dataset, y=None if targets is None else targets.y)
 
     dtype = np.dtype(settings.get("dtype", "float64" if weights is None else weights.dtype))
@@ -76,6 +74,16 @@ def load(settings: Settings) -> Problem:
         training = replace(training, loss="given")
     _note_defaults(settings, network, dataset, training, report)
     return Problem(network, dataset, training, dtype, tuple(report.notes))
+
+
+@contextmanager
+def explained_by(report: Report) -> Iterator[None]:
+    """Where the parts do not fit, the cause is often something that was assumed or left out on the way."""
+    try:
+        yield
+    except LstmdbgError as error:
+        notes = [note for note in report.notes if note.kind != "found" and note not in _NEVER_THE_CAUSE]
+        raise LstmdbgError("\n".join([str(error), *(f"  {note.kind}: {note.text}" for note in notes)])) from None
 
 
 def _read_weights(settings: Settings, report: Report) -> LoadedWeights:
@@ -108,6 +116,13 @@ def _input_width(dataset: Dataset) -> int:
     return high + 1
 
 
+def _blueprint(settings: Settings, dataset: Dataset, report: Report) -> Blueprint:
+    body = models.blueprint(settings, _input_width(dataset), dataset.has_tokens)
+    if dataset.has_tokens and not dataset.vocabulary:
+        report.assumed(f"a vocabulary of {body.inputs:,}, {'embedded' if body.embedding else 'one-hot'}")
+    return body
+
+
 def _fit_to_inputs(network: Network, dataset: Dataset, report: Report) -> Network:
     width = _input_width(dataset)
     if dataset.has_tokens:
@@ -118,8 +133,8 @@ def _fit_to_inputs(network: Network, dataset: Dataset, report: Report) -> Networ
             report.assumed(f"token ids are one-hot vectors of {known:,}, as the weights have no embedding")
         return network
     if width != network.inputs:
-        columns = f" ({listed(dataset.features)})" if dataset.features else ""
-        raise LstmdbgError(f"the weights take {counted(network.inputs, 'feature')}, but the data has {width}{columns}")
+        more = f" ({listed(dataset.features)})" if dataset.features else axes_hint(dataset, features=network.inputs)
+        raise LstmdbgError(f"the weights take {counted(network.inputs, 'feature')}, but the data has {width}{more}")
     if network.embedding is not None:
         report.left_out("the embedding: the data is numbers, not token ids, and goes straight to the LSTM")
     return replace(network, embedding=None)
@@ -154,8 +169,11 @@ def _targets(
     are_implied = source.per_step is not None and "target" not in settings  # by a task, a table or a text
     if are_implied and settings.get("head") == "none":
         return None
-    advice = ["head=linear adds a fresh head"] * headless + ["target= picks columns"] * bool(source.target_names)
-    advice += ["head=none runs forward only"] * are_implied
+    advice = [f"head={'sigmoid' if settings.get('loss') == 'bce' else 'linear'} adds a fresh head"] * headless
+    advice += ["target= picks columns"] * bool(source.target_names)
+    advice += ["head=none runs forward only" if are_implied else "without targets it runs forward only"]
+    if headless and isinstance(body, Network):
+        advice.append("lstmdbg.watch follows the whole of a PyTorch model in your own loop")
     problem = f"targets of shape {source.y.shape} need {counted(targets.outputs, 'output')}"
     raise LstmdbgError(
         "; ".join([f"{problem}, but the model{', which has no head,' * headless} gives {fixed}", *advice])

@@ -15,6 +15,7 @@ from lstmdbg.model.initialise import Blueprint
 from lstmdbg.model.network import Network
 from lstmdbg.model.tape import cell_tape_bytes
 from lstmdbg.settings import SIZE, Setting, Settings
+from lstmdbg.wording import counted
 
 _HIDDEN = 32
 _FEW_IDS = 10_000
@@ -120,7 +121,8 @@ def _check_agreement(network: Network, settings: Settings) -> None:
             raise _contradiction(name, settings[name], " and ".join(map(str, dict.fromkeys(own))))
     given, own = _hidden(settings), [layer.cells[0].hidden for layer in layers]
     if given and own not in (given, given * len(own) if len(given) == 1 else given):
-        raise _contradiction("hidden", settings["hidden"], ",".join(map(str, own)))
+        sizes = f"{counted(len(own), 'layer')} of {', '.join(map(str, own)) if len(set(own)) > 1 else own[0]} units"
+        raise LstmdbgError(f"hidden={settings['hidden']} contradicts the weights, which have {sizes}")
 
 
 def _contradiction(name: str, given: object, own: str) -> LstmdbgError:

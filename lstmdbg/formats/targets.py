@@ -27,6 +27,19 @@ def wants_classes(settings: Settings) -> bool:
     return settings["loss"] == "ce" if "loss" in settings else settings.get("head") == "softmax"
 
 
+def axes_hint(dataset: Dataset, samples: int = 0, steps: int = 0, features: int = 0) -> str:
+    """A suffix for a message that x lacks this size: its shape, and the change of axes that would give it."""
+    shape = dataset.x.shape
+    hint = f"; x has shape {shape}, read as ({', '.join(['samples', 'time', 'features'][: len(shape)])})"
+    if shape[1:] == (features, 1):
+        return f"{hint}. If it is one sequence of column vectors, give x[None, :, :, 0]"
+    if shape[1] == samples:
+        return f"{hint}. It looks time-major: give x.swapaxes(0, 1)"
+    if shape[1] == features or shape[2:] == (steps,):
+        return f"{hint}. It looks channels-first: give x.swapaxes(1, 2)"
+    return hint
+
+
 def read_targets(
     y: Array, per_step: bool | None, dataset: Dataset, settings: Settings, outputs: int | None, report: Report
 ) -> Targets:
@@ -34,8 +47,9 @@ def read_targets(
     given = y.shape
     if not 1 <= y.ndim <= 3 or len(y) != dataset.samples:
         wanted = "(samples,), (samples, outputs), (samples, time) or (samples, time, outputs)"
+        hint = axes_hint(dataset, samples=len(y)) if y.ndim else ""
         raise LstmdbgError(
-            f"targets have shape {given}; they must be {wanted} for {counted(dataset.samples, 'sample')}"
+            f"targets have shape {given}; they must be {wanted} for {counted(dataset.samples, 'sample')}{hint}"
         )
     if per_step is None:
         per_step = _has_time_axis(y, dataset.steps, settings, outputs)
@@ -43,7 +57,8 @@ def read_targets(
         has = "one for each step" if per_step else "one for each sample"
         raise LstmdbgError(f"the model's readout={settings['readout']} does not fit targets of shape {given}, {has}")
     if per_step and given[1] != dataset.steps:
-        raise LstmdbgError(f"targets of shape {given} have {counted(given[1], 'step')}; the data has {dataset.steps}")
+        has = f"{dataset.steps}{axes_hint(dataset, steps=given[1])}"
+        raise LstmdbgError(f"targets of shape {given} have {counted(given[1], 'step')}; the data has {has}")
 
     axes = ("sample", "step") if per_step else ("sample",)
     has_output_axis = y.ndim > len(axes)

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lstmdbg.api import Debugger
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.arrays import as_array
+from lstmdbg.formats.load import explained_by
 from lstmdbg.formats.source import Report, refuse
 from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose
 from lstmdbg.live.calls import Layout, arguments
@@ -42,7 +43,8 @@ def from_torch(model: nn.Module, /, x: Any = None, targets: Any = None, *, hx: A
     else:
         stack = {name: lstms[name] for name in choose(settings.pop("module", None), lstms)}
         found = _traced(model, stack, _arguments(model, x), targets, settings, report)
-    debugger = Debugger(**found | settings)
+    with explained_by(report):
+        debugger = Debugger(**found | settings)
     session = debugger.shell.session
     notes = (*(note for note in session.problem.notes if note != DEFAULTS_ASSUMED), *report.notes)
     session.problem = replace(session.problem, notes=notes)
@@ -102,7 +104,7 @@ def _traced(
         if head.activation is None:
             report.left_out(f"what the model does after {head.name}: y_pred is that layer's output")
     elif not isinstance(model, Recurrent):
-        report.left_out("the head, as no single linear layer takes the LSTM's output as it is")
+        report.left_out("the head, as it is not a single linear layer that takes the LSTM's output as it is")
     if targets is not None:
         batch_first = head.batch_first if head else top.layout.batch_first
         found["targets"] = _targets(targets, top, batch_first, settings.get("readout", found.get("readout")))

@@ -102,7 +102,7 @@ class Trace:
         return None
 
     def head(self, run: Run) -> Head | None:
-        """The linear layer that takes the LSTM's output."""
+        """The linear layer that takes the LSTM's output, unless it only begins the head."""
         heads = []
         for name, calls in self._calls_of(nn.Linear).items():
             if len({_input(call).shape for call in calls}) > 1:
@@ -117,7 +117,13 @@ class Trace:
             heads += [Head(name, "all", activation, first) for first in _layouts(taken, run.y, run)]
         if len({head.name for head in heads}) != 1:
             return None
-        return heads[0]
+        return None if heads[0].activation is None and self._is_followed(heads[0].name) else heads[0]
+
+    def _is_followed(self, name: str) -> bool:
+        """Whether a linear layer that runs later fits this one's output, as in a deeper head."""
+        linears = self._calls_of(nn.Linear)
+        later = list(linears.values())[list(linears).index(name) + 1 :]
+        return any(_input(calls[0]).shape[-1] == linears[name][0].result.shape[-1] for calls in later)
 
     def _gives(self, value: Tensor) -> bool:
         """Whether the model returns it, in either layout."""

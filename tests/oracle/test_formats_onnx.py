@@ -155,6 +155,22 @@ class Two(nn.Module):
         return self.high(self.between(self.low(x)[0]))[0]
 
 
+class FirstStep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(3, 4, batch_first=True), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.rnn(x)[0][:, 0])
+
+
+def test_a_head_on_the_first_step_is_not_passed_off_as_one_on_the_last(tmp_path):
+    model, x = FirstStep(), torch.from_numpy(X)
+    loaded = read_weights(exported(model, x, tmp_path / "m.onnx"))
+    assert_matches(predict(loaded, X), model.rnn(x)[0])
+    assert "after the LSTM: Gemm" in said(loaded, "left out")
+
+
 @pytest.mark.parametrize(("between", "name"), [(torch.relu, "Relu"), (lambda h: h.reshape(4, 5, 4), "Reshape")])
 def test_anything_between_lstms_is_refused(tmp_path, between, name):
     model, x = Two(between), torch.from_numpy(X).transpose(0, 1)
@@ -278,7 +294,7 @@ def random_network(seed):
         )
         both = len(cells) == 2
         merge = pick("concat", "sum", "ave", "mul") if both else "concat"
-        layers.append(Layer(cells, merge, flip_output=not both and pick(True, False)))
+        layers.append(Layer(cells, merge, flip_output=not both and pick(True, False) and cells[0].reverse))
         inputs = layers[-1].outputs
     head = pick("none", "linear", "relu", "sigmoid", "softmax")
     W_out, b_out = (None, None) if head == "none" else (draw(5, inputs), pick(None, draw(5)))

@@ -117,7 +117,7 @@ def test_an_averaged_copy_keeps_its_own_head():
 def test_optimizer_state_is_summed_up_in_a_line(tmp_path):
     WAYS["training"](Tagger(0), tmp_path / "model.pt")
     left_out = said(read_weights(tmp_path / "model.pt"), "left out")
-    assert "optimizer.state" in left_out
+    assert "optimizer's state and learning rate" in left_out
     assert len(left_out) < 120
 
 

@@ -25,6 +25,8 @@ def read_number(cell: str, mark: str | None) -> float | None:
     if is_missing(cell):
         return math.nan
     text = cell.strip().replace("−", "-")
+    if text.lower() in ("true", "false"):
+        return float(text.lower() == "true")
     if negative := _ACCOUNTANTS_MINUS.fullmatch(text):
         text = "-" + (negative[1] or negative[2])
     if mark and _GROUPED[mark].fullmatch(text):

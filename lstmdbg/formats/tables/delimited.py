@@ -17,6 +17,8 @@ from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.wording import counted, listed
 
+DELIMITED = (".csv", ".tsv", ".tab")
+
 _HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 500, 2**16, 2**20
 _CELLS_PER_STRETCH = 2**14
 _FOOTER_ROWS = 30
@@ -119,6 +121,8 @@ def _read_rows(path: Path, rows: Iterator[tuple[int, list[str]]], layout: Layout
     form += [f"separated by {SEPARATORS[layout.separator]}"] * (len(names) > 1 and layout.separator != ",")
     form += ["decimal comma"] * (layout.mark == "comma")
     report.found(f"{path.name}: {counted(len(places), 'row')}, {', '.join(form)}")
+    if mangled := [name for name in names if "\ufffd" in name]:
+        report.left_out(f"bytes that are not UTF-8, in the names {listed(mangled)}; save {path.name} as UTF-8")
     if others:
         report.left_out(f"titles, comments or totals, on line {listed(sorted(others))}")
     if inside := [line for line in blank if line < places[-1]]:

@@ -58,6 +58,15 @@ def read_series(table: Table, settings: Settings, report: Report) -> Source:
     return Source(x, y, windows.per_step, {}, {"optimizer": "adam"}, names, target_names, locate=locate)
 
 
+def usable_columns(table: Table, report: Report) -> Array:
+    """(rows, columns), or (rows,) of a single one."""
+    if not (columns := [column for column in table.columns if not column.left_out]):
+        raise LstmdbgError(f"{table.path} has no column of numbers")
+    report.assumed(f"a row of {table.path.name} for each sample; its targets: {listed(each.name for each in columns)}")
+    values = np.column_stack([_values(table, column) for column in columns])
+    return values[:, 0] if len(columns) == 1 else values
+
+
 def _named(table: Table, settings: Settings, setting: str) -> list[Column]:
     if setting not in settings:
         return []

@@ -31,6 +31,8 @@ _READERS: dict[str, Callable[[Path, str | None], LoadedWeights]] = {
 def read_weights(source: str | Path | Mapping[str, Any], module: str | None = None) -> LoadedWeights:
     if isinstance(source, Mapping):
         return read_named(flatten(source), module)
+    if hasattr(source, "state_dict"):
+        raise LstmdbgError("weights are a path or a dict of arrays; open a model with lstmdbg.from_torch(model, x, y)")
     if not isinstance(source, str | Path):
         raise LstmdbgError(f"weights are a path or a dict of arrays, such as a state_dict, not {type(source).__name__}")
     path = Path(source)

@@ -16,6 +16,7 @@ from lstmdbg.model.problem import Note
 from lstmdbg.wording import did_you_mean, listed
 
 DEFAULTS_ASSUMED = Note("assumed", "sigmoid gates and tanh: the weights do not record activations")
+OPTIMIZER_LEFT_OUT = Note("left out", "the saved optimizer's state and learning rate; optimizer and lr set those here")
 
 
 def require(package: str, kind: str) -> Any:
@@ -40,7 +41,7 @@ def checked(name: str, array: Array, *shape: int | None) -> Array:
 
 
 def choose(module: str | None, lstms: Collection[str], others: Collection[str] = ()) -> list[str]:
-    """The names that `module` lists, each in full or by an unambiguous ending. It may also pick among `others`."""
+    """The names that `module` lists, each in full or by its end or its start. It may pick among `others` too."""
     if module is None:
         if len(lstms) > 1:
             raise LstmdbgError(
@@ -52,6 +53,7 @@ def choose(module: str | None, lstms: Collection[str], others: Collection[str] =
     chosen = []
     for part in [module] if module in known else map(str.strip, module.split(",")):
         matches = [part] if part in known else [name for name in known if name.endswith((f".{part}", f"/{part}"))]
+        matches = matches or [name for name in lstms if name.startswith((f"{part}.", f"{part}/"))]
         if len(matches) != 1:
             hint = did_you_mean(part, matches or known)
             problem = "is ambiguous" if matches else "names no LSTM"

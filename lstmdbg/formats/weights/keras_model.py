@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose_stack, deliver, describe
+from lstmdbg.formats.weights.common import OPTIMIZER_LEFT_OUT, choose_stack, deliver, describe
 from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer, open_keras
 from lstmdbg.formats.weights.keras_lstm import Version, activation_name, build_layer, own_config
 from lstmdbg.formats.weights.keras_wiring import Wiring, is_noise, is_worth_naming, title, wire
@@ -119,6 +119,8 @@ def _caveats(
             yield Note(
                 "assumed", f"each batch starts afresh, though {layer.name} is stateful; give stateful to carry over"
             )
+    if any(name.startswith("optimizer") for name in file.arrays):
+        yield OPTIMIZER_LEFT_OUT
     if noisy := [layer.name for layer in wiring.layers.values() if is_noise(layer)]:
         yield Note("left out", f"dropout and noise, as at inference: {listed(noisy)}")
     if unused := [title(layer) for layer in wiring.layers.values() if layer not in used and is_worth_naming(layer)]:

@@ -1,26 +1,28 @@
 """A network from named tensors. They record no wiring, so the head and the embedding are matched by shape."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Literal
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose, deliver, describe
+from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, OPTIMIZER_LEFT_OUT, choose, deliver, describe, reachable
 from lstmdbg.formats.weights.loaded import LoadedWeights
-from lstmdbg.formats.weights.schemes import Module, find_modules, other_kind
+from lstmdbg.formats.weights.schemes import Module, find_modules, other_kind, own_spellings
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
-from lstmdbg.wording import listed
+from lstmdbg.wording import counted, listed
 
 Role = Literal["head", "embedding"]
 _OWN_NAMES: dict[str, Role] = {"W_out": "head", "W_embed": "embedding"}
 
 
 def read_named(given: Mapping[str, Array], module: str | None) -> LoadedWeights:
-    tensors = {name.removesuffix(":0"): _as_meant(name, array) for name, array in given.items()}
+    spellings = own_spellings(given)
+    respelled = {spellings.get(name, name).removesuffix(":0"): array for name, array in given.items()}
+    tensors = {name: _as_meant(name, array) for name, array in respelled.items()}
     recurrent = find_modules(tensors)
     lstms = {name: each for name, each in recurrent.items() if not other_kind(each)}
     if module in recurrent and module not in lstms:
@@ -33,6 +35,8 @@ def read_named(given: Mapping[str, Array], module: str | None) -> LoadedWeights:
     layers = [layer for part in stack.values() for layer in part]
     notes = [describe(name, part) for name, part in stack.items()]
     notes += dict.fromkeys([DEFAULTS_ASSUMED, *(note for name in stack for note in lstms[name].scheme.notes)])
+    if spellings:
+        notes.append(Note("assumed", listed(f"{name} is {own}" for name, own in spellings.items())))
 
     rivals = {}
     for name in lstms.keys() - stack.keys():
@@ -44,15 +48,20 @@ def read_named(given: Mapping[str, Array], module: str | None) -> LoadedWeights:
     def take(role: Role, end: str) -> list[str]:
         """The keys of the matrix at this end of `module` or, where an LSTM ends it, of the one that fits."""
         fits = matrices.fitting(role, end, layers, rivals, names) if end in stack else [end]
+        if role == "head" and end in stack and (chain := matrices.chain(fits, end, layers, rivals, embedding_keys)):
+            notes.append(Note("left out", f"the head, as it seems to have several layers: {listed(chain)}"))
+            return []
         if len(fits) > 1:
             example = ",".join([*names, fits[-1]] if role == "head" else [fits[0], *names])
-            notes.append(Note("left out", f"the {role}: {listed(fits)} all fit; name one, as in module={example}"))
+            advice = f"if one is wired straight to the LSTM, name it, as in module={example}"
+            notes.append(Note("left out", f"the {role}: {listed(fits)} all fit; {advice}"))
         if len(fits) != 1:
             return []
         notes.extend(matrices.notes(role, fits[0], guessed=end in stack))
         return matrices.keys(fits[0])
 
-    embedding_keys, head_keys = take("embedding", names[0]), take("head", names[-1])
+    embedding_keys = take("embedding", names[0])
+    head_keys = take("head", names[-1])
     if len(embedding_keys) > 1:
         raise LstmdbgError(
             f"{names[0]} has a bias, so it is no embedding; a linear layer before the LSTM cannot be run"
@@ -60,8 +69,7 @@ def read_named(given: Mapping[str, Array], module: str | None) -> LoadedWeights:
     embedding = tensors[embedding_keys[0]] if embedding_keys else None
     W_out, b_out, *_ = *(tensors[key] for key in head_keys), None, None
     used = {*head_keys, *embedding_keys, *(lstms[name].prefix + key for name in stack for key in lstms[name].tensors)}
-    if unused := [key for key in tensors if key not in used]:
-        notes.append(Note("left out", _summary(unused)))
+    notes += _unused(tensors, used)
     return deliver(Network(tuple(layers), embedding, W_out, b_out, "linear" if head_keys else "none"), notes)
 
 
@@ -96,6 +104,26 @@ class _Matrices:
                 for rival, theirs in rivals.items()
             )
         ]
+
+    def chain(
+        self, fits: list[str], lstm: str, layers: Sequence[Layer], rivals: Collection[str], taken: list[str]
+    ) -> list[str]:
+        """The layers of a deeper head: one that fits the LSTM, and those that take its output in turn."""
+        earlier = set(takewhile(lambda key: not key.startswith((lstm, *fits)), self._tensors))
+        others = [
+            name
+            for name, weight in self.weights.items()
+            if self.keys(name)[0] not in taken
+            and "emb" not in name.rpartition(".")[2].lower()
+            and not (self.keys(name)[0] in earlier and len(weight) == layers[0].cells[0].inputs)  # it feeds the LSTM
+            and all(_kinship(name, rival) <= _kinship(name, lstm) for rival in rivals)
+        ]
+
+        def readers(name: str) -> list[str]:
+            return [other for other in others if self.weights[other].shape[1:] == self.weights[name].shape[:1]]
+
+        chains = ([name, *reachable(name, readers)] for name in fits if not name.endswith("W_out"))
+        return next((chain for chain in chains if len(chain) > 1), [])
 
     def _role(self, name: str, layers: Sequence[Layer]) -> Role | None:
         for ending, role in _OWN_NAMES.items():
@@ -136,9 +164,19 @@ def _kinship(name: str, other: str) -> int:
     return sum(takewhile(bool, map(str.__eq__, name.split("."), other.split("."))))
 
 
-def _summary(keys: Sequence[str]) -> str:
-    owners = (re.sub(r"\.\d+(\..*)?$", "", key.rpartition(".")[0]) or key for key in keys)
-    return f"{len(keys)} other tensor{'s' * (len(keys) > 1)}: {listed(owners)}"
+def _unused(tensors: Collection[str], used: Collection[str]) -> Iterator[Note]:
+    def owner(key: str) -> str:
+        """A short name for it that covers nothing in use."""
+        layer = key.rpartition(".")[0]
+        groups = filter(None, (re.sub(r"\.\d+(\..*)?$", "", layer), layer))
+        return next((group for group in groups if not any(each.startswith(f"{group}.") for each in used)), key)
+
+    unused = [key for key in tensors if key not in used]
+    others = [key for key in unused if not re.search(r"(^|\.)(state|param_groups)\.\d+\.", key)]
+    if others:
+        yield Note("left out", f"{counted(len(others), 'other tensor')}: {listed(map(owner, others))}")
+    if len(others) < len(unused):
+        yield OPTIMIZER_LEFT_OUT
 
 
 def _why_no_lstm(tensors: Mapping[str, Array], recurrent: Mapping[str, Module]) -> str:
@@ -147,6 +185,6 @@ def _why_no_lstm(tensors: Mapping[str, Array], recurrent: Mapping[str, Module]) 
             f"{name} is {other_kind(each)}" for name, each in recurrent.items()
         )
     return (
-        "the weights hold no LSTM: no tensor is named like weight_ih_l0 or W_f; "
+        "the weights hold no LSTM: no tensor is named like weight_ih_l0, W_f or recurrent_kernel; "
         f"found {listed(tensors) or 'no tensors at all'}"
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.weights.common import reachable, require
-from lstmdbg.formats.weights.tensors import widen_bfloat16
+from lstmdbg.formats.weights.tensors import to_numpy
 from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 
@@ -113,7 +113,7 @@ class Graph:
             raise
         except Exception:  # the node does not take tensors of these sizes
             return {}
-        return {name: widen_bfloat16(np.asarray(each)) for name, each in zip(node.output, results, strict=False)}
+        return {name: to_numpy(each) for name, each in zip(node.output, results, strict=False)}
 
     def _load(self, tensor: Any) -> Array:
         onnx = require("onnx", "ONNX")
@@ -125,7 +125,7 @@ class Graph:
             if not file.is_file():
                 raise LstmdbgError(f"{tensor.name} is stored in {location}, which is missing from {self.folder}")
             check_bytes(str(file), file.stat().st_size, FILE_BYTES)
-        return widen_bfloat16(onnx.numpy_helper.to_array(tensor, str(self.folder)))
+        return to_numpy(onnx.numpy_helper.to_array(tensor, str(self.folder)))
 
     def _spend(self, size: int) -> None:
         self._bytes += size

@@ -58,7 +58,8 @@ class Probe:
 
 def _variants(layer: Layer) -> list[Layer]:
     if len(layer.cells) == 1:
-        return [layer, replace(layer, flip_output=True)]
+        # Only go_backwards flips. Of a forward layer, a flip would pass off the first step as the last.
+        return [layer, replace(layer, flip_output=True)] if layer.cells[0].reverse else [layer]
     return [layer, *(replace(layer, merge=merge) for merge in ("sum", "ave", "mul"))]
 
 

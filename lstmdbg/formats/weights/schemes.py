@@ -1,8 +1,8 @@
-"""The ways of naming an LSTM's tensors: PyTorch's, ours, and TensorFlow 1's."""
+"""The ways of naming an LSTM's tensors: PyTorch's, ours, Keras's and TensorFlow 1's."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +39,7 @@ class Scheme:
     names: str  # a pattern for the end of a tensor's name
     build: Callable[[Module], list[Layer]]
     notes: tuple[Note, ...] = ()
+    telltale: str = ""  # the tensor that sets it apart, where other layers use the rest of its names
 
 
 def find_modules(tensors: Mapping[str, Array]) -> dict[str, Module]:
@@ -50,14 +51,31 @@ def find_modules(tensors: Mapping[str, Array]) -> dict[str, Module]:
             if match := re.fullmatch(rf"(.*[./_]|)({scheme.names})", key):
                 groups[match[1]][match[2]] = array
         for prefix, group in groups.items():
+            if scheme.telltale and scheme.telltale not in group:
+                continue
             if any(array.ndim == 2 and array.shape[1] > 1 for array in group.values()) or scheme is _PYTORCH:
                 modules.setdefault(prefix[:-1] or TOP_LEVEL, Module(prefix, group, scheme))
     return modules
 
 
+def own_spellings(names: Collection[str]) -> dict[str, str]:
+    """Our names for those of hand-written LSTMs: W_f for Wf, and W_out for the head Wy, W_y or Why."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        match = re.fullmatch(r"(.*[./_]|)([WUb])_?([figoc]|h?y)", name)
+        if match and any(match[1] + forget in names for forget in ("Wf", "W_f")):
+            own = f"{match[1]}{match[2]}_{'out' if 'y' in match[3] else match[3]}"
+            if own != name and (own in names or own in spellings.values()):
+                raise LstmdbgError(f"{name} would be {own}, which the weights hold under another name too; keep one")
+            spellings[name] = own
+    return {name: own for name, own in spellings.items() if name != own}
+
+
 def other_kind(module: Module) -> str | None:
-    """PyTorch gives its other recurrent layers the same names, with fewer gates."""
+    """PyTorch and Keras give their other recurrent layers the same names, with fewer gates."""
     recurrent = module.tensors.get("weight_hh_l0", module.tensors.get("weight_hh"))
+    if "recurrent_kernel" in module.tensors:
+        recurrent = module.tensors["recurrent_kernel"].T
     if recurrent is None or recurrent.ndim != 2 or "weight_hr_l0" in module.tensors:
         return None
     rows, units = recurrent.shape
@@ -111,6 +129,13 @@ def _own_layers(module: Module) -> list[Layer]:
     return [Layer((Cell(W, (np.concatenate([module.get(f"b_{gate}", hidden) for gate in gates]),)),))]
 
 
+def _keras_layers(module: Module) -> list[Layer]:
+    hidden = len(module.get("recurrent_kernel", None, None))
+    on_x, on_h = module.get("kernel", None, 4 * hidden), module.get("recurrent_kernel", hidden, 4 * hidden)
+    biases = [module.get("bias", 4 * hidden)] if "bias" in module.tensors else []
+    return [Layer((Cell.from_blocks("ifgo", on_x.T, on_h.T, biases, reverse="backward_" in module.prefix),))]
+
+
 def _tensorflow_layers(module: Module) -> list[Layer]:
     """The kernel acts on [x, h_prev]."""
     hidden = len(module.get("bias", None)) // 4
@@ -132,6 +157,12 @@ _PYTORCH = Scheme(
 _SCHEMES = (
     _PYTORCH,
     Scheme(r"[WUb]_[figoc]", _own_layers, (Note("assumed", "each W acts on [h_prev, x], in that order"),)),
+    Scheme(
+        r"recurrent_kernel|(?<!recurrent_)kernel|bias",
+        _keras_layers,
+        (Note("assumed", "the kernels hold the gates in Keras's order: i, f, c, o"),),
+        "recurrent_kernel",
+    ),
     Scheme(
         r"(?<=lstm_cell/)(?:kernel|bias|w_[fio]_diag|projection/kernel)",
         _tensorflow_layers,

@@ -35,10 +35,9 @@ def _as_array(name: str, value: Any) -> Array | None:
     if not (hasattr(value, "__array__") or isinstance(first, int | float)):
         return None
     try:
-        array = np.asarray(value)
+        return to_numpy(value)
     except (ValueError, TypeError, RuntimeError):
         return None
-    return widen_bfloat16(array)
 
 
 def _from_torch(name: str, tensor: Any) -> Array | None:
@@ -47,15 +46,17 @@ def _from_torch(name: str, tensor: Any) -> Array | None:
     if tensor.is_meta:
         raise LstmdbgError(f"{name} is on the meta device: it has a shape but no values")
     check_bytes(name, tensor.numel() * tensor.element_size(), FILE_BYTES)
-    if str(tensor.dtype) == "torch.bfloat16":
-        tensor = tensor.float()
     try:
-        return tensor.numpy(force=True)
+        return to_numpy(tensor)
     except TypeError:  # sparse, or a type that NumPy lacks
         return placeholder(tensor.shape)
 
 
-def widen_bfloat16(array: Array) -> Array:
+def to_numpy(value: Any) -> Array:
+    """Any array or PyTorch tensor, copied only if it must be. NumPy has no bfloat16, so that becomes float32."""
+    if hasattr(value, "detach"):
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    array = np.asarray(value)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
