@@ -63,7 +63,9 @@ def _no_cause(found: Comparison) -> list[Text]:
     if found.gave_probabilities:
         return [plain("Your y_pred holds probabilities, and ours logits: compare with head=softmax.", "bold")]
     if found.convention.words and not found.tried:
-        return [plain("Nothing else differs. If that is meant, give your loss too, and do not set loss=sse.", "bold")]
+        has_loss = any(row.given.name == "loss" for row in found.rows)  # then it is sse that forbids a match
+        advice = "compare with loss=mse" if has_loss else "give your loss too"
+        return [plain(f"Nothing else differs. If that convention is meant, {advice}.", "bold")]
     tried = f" ({counted(found.tried, 'cause')} tried)" * bool(found.tried)
     lines = [plain(f"No known slip reproduces your numbers{tried}.", WARN)]
     if found.other_loss is not None:
