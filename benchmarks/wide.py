@@ -1,5 +1,6 @@
 """Every command on shapes that nothing was tuned to, each at one size and at ten times that size."""
 
+import asyncio
 import contextlib
 import io
 import os
@@ -14,6 +15,8 @@ import numpy as np
 
 from lstmdbg import Debugger
 from lstmdbg.cli import main as lstmdbg
+from lstmdbg.commands.shell import Shell
+from lstmdbg.tui.app import DebuggerApp
 
 RANDOM = np.random.default_rng(0)
 COMMANDS = [
@@ -67,14 +70,26 @@ def through_python(settings):
 
 
 def through_front_ends(settings):
-    """Seconds for all the commands, as a scenario and piped to the REPL."""
+    """Seconds for all the commands, as a scenario, piped to the REPL and given to the TUI."""
     lines = ["open " + " ".join(f"{name}={value}" for name, value in settings.items()), *COMMANDS]
     Path("all.lstmdbg").write_text("\n".join(lines))
     runner = click.testing.CliRunner()
     scenario, in_scenario = timed(runner.invoke, lstmdbg, ["run", "all.lstmdbg"])
     repl, in_repl = timed(runner.invoke, lstmdbg, ["repl"], "\n".join(lines))
     assert scenario.exit_code == repl.exit_code == 0, scenario.output + repl.output
-    return {"scenario": in_scenario, "REPL": in_repl}
+    return {"scenario": in_scenario, "REPL": in_repl, "TUI": asyncio.run(through_tui(settings))}
+
+
+async def through_tui(settings):
+    start = time.perf_counter()
+    app = DebuggerApp(Shell(settings))
+    async with app.run_test(size=(200, 60)) as pilot:
+        for command in COMMANDS:
+            app.action_run(command)
+            while app.runner.current:
+                await asyncio.sleep(0.01)
+            await pilot.pause()
+    return time.perf_counter() - start
 
 
 def peak_bytes(settings):
@@ -88,7 +103,7 @@ def peak_bytes(settings):
 @click.command()
 @click.option("--each", is_flag=True, help="Print every command's time.")
 def main(each):
-    print("| Shape | `continue` | Peak memory | All commands: Python, scenario, REPL | Slowest | Worst growth |")
+    print("| Shape | `continue` | Peak memory | All commands: Python, scenario, REPL, TUI | Slowest | Worst growth |")
     print("|---" * 6 + "|")
     for label, make in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

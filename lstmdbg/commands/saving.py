@@ -121,10 +121,12 @@ def _spell_activation(name: str, value: Any) -> str:
 
 def _arrays(name: str, value: Any) -> Any:
     """One array, or a flat dict of them; a list of unequal ones, such as each cell's h0, is numbered."""
+    from lstmdbg.formats.weights.tensors import to_numpy
+
     if isinstance(value, list) and len({np.shape(each) for each in value}) > 1:
         value = {f"{name}_{n}": each for n, each in enumerate(value)}
     if not isinstance(value, Mapping):
-        return np.asarray(value.float() if str(getattr(value, "dtype", "")) == "torch.bfloat16" else value)
+        return to_numpy(value)
     flat: dict[str, Any] = {}
     for key, each in value.items():
         if each is not None:
