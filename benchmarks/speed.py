@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from itertools import count
 
 import click
 import numpy as np
@@ -30,16 +31,15 @@ NINE_MORE = [
 
 
 def debugger(workload, iterations, conditions):
-    """As shipped: the NaN watch and history are on. A breakpoint on the position ends each round."""
-    dbg = Debugger(**workload.settings(10**9))
+    """As shipped: the NaN watch and history are on. Each round makes the run longer, and continues."""
+    dbg, lengths = Debugger(**workload.settings(iterations)), count(iterations, iterations)
     for condition in conditions:
         dbg.run(f"break {condition}")
 
     def run_round():
-        ahead = dbg.eval("iteration") + iterations
-        dbg.run(f"tbreak iteration == {ahead}")
-        assert dbg.run("continue").iteration == ahead
-        return dbg.eval("history(loss)[-1]")
+        dbg.run(f"set iterations = {next(lengths)}")
+        assert dbg.run("continue").reason == "end"
+        return dbg.eval("loss")
 
     return run_round
 
@@ -88,11 +88,11 @@ def main(rounds, threads, names):
     names = names or list(WORKLOADS)
     kernels = [each["architecture"] for each in threadpool_info() if "architecture" in each]
     print(f"NumPy {np.__version__} ({', '.join(kernels)}), PyTorch {torch.__version__}")
-    for count in threads:
-        torch.set_num_threads(count)
-        with threadpool_limits(count):
+    for used in threads:
+        torch.set_num_threads(used)
+        with threadpool_limits(used):
             results = [measure(name, rounds) for name in names]
-        print(f"\n| ms per iteration (× lstmdbg's), {count} thread{'s' * (count > 1)} | {' | '.join(names)} |")
+        print(f"\n| ms per iteration (× lstmdbg's), {used} thread{'s' * (used > 1)} | {' | '.join(names)} |")
         print("|---" * (len(names) + 1) + "|")
         for label in results[0]:
             print(f"| {label} |", *(f"{each[label]:.3g} ({each[label] / each['lstmdbg']:.2f}×) |" for each in results))

@@ -1,6 +1,7 @@
 """One row of numbers for each iteration, kept so that `history` and plots need no replay."""
 
 from collections.abc import Hashable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,13 +26,22 @@ def standard_column(text: str, lane: int) -> int | None:
 
 def standard_row(run: Iteration) -> list[float]:
     row = [float(run.head.loss) if run.engine.trains else np.nan, run.grad_norm]
+    dtype = np.float64 if run.engine.dtype.itemsize == 8 else np.float32
     for lane, tape in enumerate(run.tape.cells):
-        gates = widened(tape.gates).reshape(tape.steps, 4, -1)
-        row += [total * 4 / gates.size for total in np.einsum("tgu->g", gates).tolist()]
-        blocks = widened(run.gradients["W", lane])[:, : tape.cell.W.shape[1]].reshape(4, tape.cell.hidden, -1)
-        squares = np.einsum("gij,gij->g", blocks, blocks).tolist()
-        row += [total**0.5 if 1e-30 < total < np.inf else norm(blocks[gate]) for gate, total in enumerate(squares)]
+        sums = _ones(tape.steps, dtype).dot(widened(tape.gates).reshape(tape.steps, -1)).reshape(4, -1)
+        means = sums.dot(_ones(sums.shape[1], dtype)) / (tape.steps * sums.shape[1])
+        rows = widened(run.gradients["W", lane])[:, : tape.cell.W.shape[1]]
+        squares = np.vecdot(rows, rows).reshape(4, -1).dot(_ones(tape.cell.hidden, dtype)).tolist()
+        row += means.tolist()
+        for gate, total in enumerate(squares):
+            row.append(total**0.5 if 1e-30 < total < np.inf else norm(np.split(rows, 4)[gate]))
     return row
+
+
+@lru_cache(64)
+def _ones(count: int, dtype: type) -> Array:
+    """A product with these is the quickest sum."""
+    return np.ones(count, dtype)
 
 
 class Records:

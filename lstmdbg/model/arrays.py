@@ -8,21 +8,25 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+_HALF = np.dtype(np.float16)
 _COLUMNS_PER_PRODUCT = 512
+_CACHED_MATRIX = 50_000  # elements; a larger one takes too long to transpose
 # OpenBLAS repacks the matrix for each product of more terms than this. A little above it, blocks of rows are quicker.
 _UNPACKED_TERMS = 1_000_000
 
 
 def widened(array: Array) -> Array:
     """float16 has no BLAS; like a GPU, accumulate its products in float32 and round the result."""
-    return array.astype(np.float32) if array.dtype == np.float16 else array
+    return array.astype(np.float32) if array.dtype == _HALF else array
 
 
 def times(matrix: Array, batch: int) -> Callable[[Array, Array], object]:
     """The function `(columns, out)` that writes `matrix @ columns`, for use at every step."""
-    if matrix.dtype == np.float16:
+    if matrix.dtype == _HALF:
         wide = widened(matrix)
         return lambda columns, out: np.copyto(out, wide @ widened(columns))
+    if batch == 1 and matrix.size < _CACHED_MATRIX:  # a vector's product is quicker column by column
+        return np.asfortranarray(matrix).dot
     matrix = np.ascontiguousarray(matrix)
     terms = matrix.size * batch
     blocks = 2 if terms <= 2 * _UNPACKED_TERMS else 4
@@ -32,8 +36,11 @@ def times(matrix: Array, batch: int) -> Callable[[Array, Array], object]:
     return lambda columns, out: np.matmul(stacked, columns, out.reshape(blocks, -1, batch))
 
 
-def sum_of_outer_products(left: Array, right: Array) -> Array:
+def sum_of_outer_products(left: Array, right: Array, out: Array) -> None:
     """The sum over time of `left[t] @ right[t].T`, in stretches whose transposed copies stay in the cache."""
+    if left.shape[2] == 1 and out.dtype != _HALF:  # nothing needs transposing
+        np.matmul(left[..., 0].T, right[..., 0], out)
+        return
     steps = max(1, _COLUMNS_PER_PRODUCT // left.shape[2])
 
     def flat(array: Array, start: int) -> Array:
@@ -42,7 +49,7 @@ def sum_of_outer_products(left: Array, right: Array) -> Array:
     total = flat(left, 0) @ flat(right, 0).T
     for start in range(steps, len(left), steps):
         total += flat(left, start) @ flat(right, start).T
-    return total
+    out[...] = total
 
 
 def norm(array: Array) -> float:

@@ -15,6 +15,7 @@ as is dh_above, and the loop completes each in place.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,8 +52,9 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
     padding, edited = tape.padding, tape.edited
     W_transposed_times = times(W[:, : tape.dhx.shape[1]].T, tape.batch)
     unproject = None if projection is None else times(projection.T, tape.batch)
+    frames = chain.from_iterable(_prepared_stretches(tape))
 
-    for step, dh_next, dh, dh_cell, dc_next, dc, dz, dz_o, dz_f, dz_i, dz_g, dc_prev, dhx in _prepared_frames(tape):
+    for step, dh_next, dh, dh_cell, dc_next, dc, dz, dz_o, dz_f, dz_i, dz_g, dc_prev, dhx in frames:
         dh += dh_next
         yield "dh"
         if edited:
@@ -96,22 +98,22 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
 
 def weight_gradients(tape: CellTape, gradients: Parameters, lane: int) -> None:
     dz = dz_past_edits(tape, slice(None))
-    gradients["W", lane][...] = sum_of_outer_products(dz, tape.hx)
+    sum_of_outer_products(dz, tape.hx, gradients["W", lane])
     if tape.cell.projection is not None:
         dh = tape.past_edits("h", tape.dh) * tape.mask[:, None]
-        gradients["W_proj", lane][...] = sum_of_outer_products(dh, tape.h_cell)
+        sum_of_outer_products(dh, tape.h_cell, gradients["W_proj", lane])
     if tape.cell.peepholes is not None:
         _, dz_f, dz_i, _ = np.split(dz, 4, axis=1)
         pairs = (dz_f, tape.c_prev), (dz_i, tape.c_prev), (tape.past_edits("z_peep", tape.dz_o), tape.c)
         gradients["peepholes", lane][...] = [np.einsum("tub,tub->u", *pair) for pair in pairs]
 
 
-def _prepared_frames(tape: CellTape) -> Iterator[tuple[Any, ...]]:
+def _prepared_stretches(tape: CellTape) -> Iterator[Iterator[tuple[Any, ...]]]:
     stretch = max(1, _CACHED_ELEMENTS // (tape.cell.hidden * tape.batch))
     for stop in range(tape.steps, 0, -stretch):
         steps = slice(max(0, stop - stretch), stop)
         _write_factors(tape, steps)
-        yield from reversed(tape.backward_frames[steps])
+        yield reversed(tape.backward_frames[steps])
 
 
 def _write_factors(tape: CellTape, steps: slice) -> None:
@@ -142,7 +144,7 @@ def _write_factors(tape: CellTape, steps: slice) -> None:
 
 
 def dz_past_edits(tape: CellTape, steps: int | slice) -> Array:
-    if not any(name.startswith("z_") for name in tape.edited):
+    if not tape.edited or not any(name.startswith("z_") for name in tape.edited):
         return tape.dz[steps]
     dz_o = tape.past_edits("z_peep", tape.dz_o[steps], steps)
     blocks = {"z_o": dz_o, "z_f": tape.dz_f[steps], "z_i": tape.dz_i[steps], "z_g": tape.dz_g[steps]}

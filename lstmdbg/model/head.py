@@ -35,8 +35,10 @@ class Head:
             self.logits += b_out
         if self.activation == "softmax":
             self.y_pred = softmax(self.logits)
+        elif self.activation in ("none", "linear"):
+            self.y_pred = self.logits.copy("K")
         else:
-            self.y_pred = ACTIVATIONS.get(self.activation, np.copy)(self.logits)
+            self.y_pred = ACTIVATIONS[self.activation](self.logits)
 
     def score(self, name: str, y_true: Array) -> None:
         after_softmax = name == "ce" and self.activation == "softmax"
@@ -61,9 +63,9 @@ class Head:
         dlogits = self.logit_gradient()
         doutput = dlogits.transpose(1, 2, 0) if self.all_steps else dlogits.T[None]
         if (W_out := parameters.get("W_out")) is not None:
-            gradients["W_out", 0][...] = sum_of_outer_products(doutput, self._read)
+            sum_of_outer_products(doutput, self._read, gradients["W_out", 0])
             if (db_out := gradients.get("b_out")) is not None:
-                db_out[...] = widened(doutput).sum(axis=(0, 2))
+                db_out[...] = np.add.reduce(widened(doutput), (0, 2))
             # With one output the product is an outer one, for which matmul has no quick path.
             doutput = W_out.T * doutput if len(W_out) == 1 else widened(W_out.T) @ widened(doutput)
         if len(doutput) == self._steps:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -57,11 +58,12 @@ class Iteration:
         self.done = START
         self.moments = state.moments  # after the update, the new ones
         self.carried = state.carried if training.stateful else ()
-        self._pending = deque(sorted(overrides, key=lambda override: override.after))
+        self._pending = deque(sorted(overrides, key=itemgetter(0)))
         self._ops = chain.from_iterable(self._passes())
         with np.errstate(all="ignore"):
             self._load()
-        self.advance(START)
+        if overrides:
+            self.advance(START)
 
     def advance(self, index: int) -> None:
         """Run up to and including the op at `index`."""
@@ -74,7 +76,8 @@ class Iteration:
 
     def finish(self) -> State:
         """Run to the end, and return what the next iteration starts from."""
-        self.advance(self.schedule.last)
+        if self.done < self.schedule.last:
+            self.advance(self.schedule.last)
         carried: tuple[tuple[Array, Array], ...] = ()
         if self.engine.carries_state(self.number, self.training):
             carried = tuple((tape.h[-1].copy(), tape.c[-1].copy()) for tape in self.tape.cells)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -35,15 +36,15 @@ class Cell:
         W = reorder(np.concatenate([on_h, on_x], axis=1), order, GATES)
         return cls(W, tuple(reorder(bias, order, GATES) for bias in biases), **rest)
 
-    @property
+    @cached_property
     def hidden(self) -> int:
         return len(self.W) // 4
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.hidden if self.projection is None else len(self.projection)
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return self.W.shape[1] - self.outputs
 
@@ -62,7 +63,7 @@ class Layer:
     flip_output: bool = False  # Keras's go_backwards: the output stays reversed in time
     masked: bool = True  # false if the layer takes padding for real steps
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return sum(cell.outputs for cell in self.cells) if self.merge == "concat" else self.cells[0].outputs
 
@@ -81,10 +82,10 @@ class Network:
         """Bottom layer first, forward before reverse. A cell's index here is its `lane`."""
         return [cell for layer in self.layers for cell in layer.cells]
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return self.layers[0].cells[0].inputs
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.layers[-1].outputs if self.W_out is None else len(self.W_out)

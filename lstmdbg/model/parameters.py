@@ -44,13 +44,13 @@ class Parameters:
     def __init__(self, layout: Layout, flat: Array) -> None:
         self.layout = layout
         self.flat = flat
-        self._views = {key: flat[span].reshape(shape) for key, (span, shape) in layout.blocks.items()}
 
     def __getitem__(self, key: Key) -> Array:
-        return self._views[key]
+        span, shape = self.layout.blocks[key]
+        return self.flat[span].reshape(shape)
 
     def get(self, name: str, lane: int = 0) -> Array | None:
-        return self._views.get((name, lane))
+        return self[name, lane] if (name, lane) in self.layout.blocks else None
 
     def as_network(self) -> Network:
         network, copy = self.layout.network, Parameters(self.layout, self.flat.copy())

@@ -50,5 +50,5 @@ class State(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.parameters, *self.moments.buffers.values(), *(part for pair in self.carried for part in pair)]
-        return sum(array.nbytes for array in arrays)
+        carried = sum([h.nbytes + c.nbytes for h, c in self.carried]) if self.carried else 0
+        return self.parameters.nbytes * (1 + len(self.moments.buffers)) + carried

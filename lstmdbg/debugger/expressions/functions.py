@@ -25,7 +25,7 @@ _PYTHON_NUMBERS = (bool, int, float)
 
 def numeric(value: Any) -> Any:
     """A number or an array of numbers. Python's numbers stay as they are, so they take on an array's precision."""
-    if type(value) in _PYTHON_NUMBERS:
+    if type(value) in _PYTHON_NUMBERS or (type(value) is np.ndarray and value.dtype.kind == "f"):
         return value
     try:
         array = value if isinstance(value, np.ndarray | np.generic) else np.asarray(value)
@@ -37,7 +37,8 @@ def numeric(value: Any) -> Any:
 
 
 def as_array(value: Any) -> Array:
-    return np.asarray(numeric(np.asarray(numeric(value))))
+    value = numeric(value)
+    return value if type(value) is np.ndarray else np.asarray(numeric(np.asarray(value)))
 
 
 def check_size(elements: float) -> None:
@@ -67,8 +68,9 @@ def _elementwise(function: Function, arity: int) -> Function:
     def call(*operands: Any) -> Any:
         if len(operands) != arity:
             raise TypeError(f"it takes {arity} argument{'s' * (arity > 1)}, not {len(operands)}")
-        values = [numeric(operand) for operand in operands]
-        check_broadcast(*values)
+        values = tuple(map(numeric, operands))
+        if arity > 1 and (arity > 2 or type(values[1]) is not float):
+            check_broadcast(*values)
         result = function(*values)
         if type(result) is int and result.bit_length() > limits.INTEGER_BITS:
             raise LstmdbgError(f"the result has more than {limits.INTEGER_BITS} bits")

@@ -46,6 +46,7 @@ class _Term(NamedTuple):
     evaluate: Callable[[Frames], Any]
     lifted: bool
     exact: bool = True
+    literal: object = None
 
 
 def lift(node: ast.expr) -> Callable[[Frames], Array]:
@@ -58,7 +59,7 @@ def lift(node: ast.expr) -> Callable[[Frames], Array]:
 
 def _term(node: ast.expr) -> _Term:
     if isinstance(node, ast.Constant):
-        return _Term(lambda frames: node.value, lifted=False)
+        return _Term(lambda frames: node.value, lifted=False, literal=node.value)
     if _PER_FRAME.isdisjoint(syntax.names_in(node)):
         constant = compile_node(node)
         return _Term(lambda frames: constant(frames.scope()), lifted=False)
@@ -78,7 +79,7 @@ def _term(node: ast.expr) -> _Term:
             tests = [_truth(_term(value), only_bool=True) for value in values]
             return _elementwise(lambda *results: reduce(both, results), tests)
         case ast.Compare(left, [relation], [right]) if type(relation).__name__ in OPERATORS:
-            return _comparison(OPERATORS[type(relation).__name__], *_mixed(left, right))
+            return _comparison(OPERATORS[type(relation).__name__], _mixed(left, right))
         case ast.Compare(_, [_, _, *_]):
             return _elementwise(lambda *results: reduce(NUMPY["logical_and"], results), [*map(_term, links_of(node))])
         case ast.Call():
@@ -143,6 +144,8 @@ def _elementwise(function: Function, operands: list[_Term], smooth: bool = False
 
 def _aligned(operands: list[_Term], frames: Frames) -> list[Any]:
     """The operands, with axes added after the step axis so that they broadcast as they would in one frame."""
+    if len(operands) == 2 and type(number := operands[1].literal) in (int, float):
+        return [operands[0].evaluate(frames), number]
     values = [numeric(operand.evaluate(frames)) for operand in operands]
     depths = [getattr(value, "ndim", 0) - operand.lifted for value, operand in zip(values, operands, strict=True)]
     deepest = max(depths)
@@ -152,9 +155,9 @@ def _aligned(operands: list[_Term], frames: Frames) -> list[Any]:
     ]
 
 
-def _comparison(compare: Function, *sides: _Term) -> _Term:
+def _comparison(compare: Function, sides: list[_Term]) -> _Term:
     def evaluate(frames: Frames) -> Array:
-        left, right = _aligned(list(sides), frames)
+        left, right = _aligned(sides, frames)
         result = compare(left, right)
         if not (sides[0].exact and sides[1].exact):
             frames.mark_where_small(left - right, right)
@@ -170,6 +173,8 @@ def _truth(term: _Term, only_bool: bool = False) -> _Term:
 
     def evaluate(frames: Frames) -> Any:
         value = np.asarray(term.evaluate(frames))
+        if value.ndim == term.lifted and value.dtype.kind == "b":
+            return value
         if only_bool and value.dtype != bool:  # `a or b` would give one of the numbers
             raise CannotLift
         return value.reshape(len(value) if term.lifted else ()).astype(bool, copy=False)
@@ -207,7 +212,10 @@ def _call(node: ast.Call) -> _Term:
         raise CannotLift
 
     def evaluate(frames: Frames) -> Array:
-        value, given = source.evaluate(frames), {keyword: option(frames) for keyword, option in options.items()}
+        value = source.evaluate(frames)
+        if name == "mean" and not options and value.dtype.char in "fd":  # the commonest, without NumPy's wrapper
+            return np.add.reduce(value, tuple(range(1, value.ndim))) / (value.size // len(value))
+        given = {keyword: option(frames) for keyword, option in options.items()}
         if type(given.get("axis")) not in (int, type(None)):
             raise CannotLift
         axes = range(1, value.ndim)
