@@ -1,5 +1,6 @@
 """The array type, and the matrix products that the passes spend their time in."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,10 +10,19 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 _HALF = np.dtype(np.float16)
+_CACHE_LINE = 64
 _COLUMNS_PER_PRODUCT = 512
 _CACHED_MATRIX = 50_000  # elements; a larger one takes too long to transpose
 # OpenBLAS repacks the matrix for each product of more terms than this. A little above it, blocks of rows are quicker.
 _UNPACKED_TERMS = 1_000_000
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Starting on a cache line: NumPy's own arrays seldom do, and every wide load then touches two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def widened(array: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.model.arrays import Array
+from lstmdbg.model.arrays import Array, aligned_zeros
 from lstmdbg.model.dataset import Dataset
 from lstmdbg.model.iteration import Iteration, Override
 from lstmdbg.model.network import Network
@@ -24,7 +24,7 @@ class Engine:
         self.network, self.dataset, self.dtype = network, dataset, np.dtype(dtype)
         self.layout = Layout(network)
         self.initial = State(self.layout.pack(dtype))
-        self.gradients = Parameters(self.layout, np.zeros(self.layout.size, dtype))
+        self.gradients = Parameters(self.layout, aligned_zeros((self.layout.size,), dtype))
         self.trains = dataset.y is not None
         self.has_backward = self.trains or dataset.upstream is not None
         self._schedules = {

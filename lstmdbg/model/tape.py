@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.model.activations import side_by_side
-from lstmdbg.model.arrays import Array
+from lstmdbg.model.arrays import Array, aligned_zeros
 from lstmdbg.model.network import Cell, Network
 from lstmdbg.model.parameters import STORED_GATES, gate_rows
 
@@ -25,7 +25,7 @@ def cell_tape_bytes(inputs: int, hidden: int, steps: int, batch: int, itemsize: 
 class CellTape:
     def __init__(self, cell: Cell, steps: int, batch: int, dtype: Any, passes_dx: bool) -> None:
         def slots(units: int, extra: int = 0) -> Array:
-            return np.zeros((steps + extra, units, batch), dtype)
+            return aligned_zeros((steps + extra, units, batch), dtype)
 
         hidden, outputs, width = cell.hidden, cell.outputs, cell.W.shape[1]
         self.cell, self.steps, self.batch = cell, steps, batch
