@@ -98,6 +98,8 @@ class Iteration:
         if index > self.done:
             next(islice(self._ops, index - self.done - 1, None))
             self.done = index
+            if index == self.schedule.last:  # the generators refer back to this object, and would keep its arrays alive
+                del self._ops
 
     def _load(self) -> None:
         dataset = self.dataset
