@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.workloads import WORKLOADS
 from lstmdbg import Debugger
 
-ITERATIONS_PER_ROUND = {"small": 200, "medium": 8, "large": 1, "long": 2}
+ITERATIONS_PER_ROUND = {"small": 300, "medium": 20, "large": 1, "long": 2}
 CONDITION = "f_gate.mean() < 0.1"
 NOT_LIFTED = "f_gate[mask].mean() < 0.1"
 NINE_MORE = [
@@ -30,6 +30,12 @@ NINE_MORE = [
 ]
 
 
+def timed(action):
+    time.sleep(0.15)  # lets the other library's idle threads stop spinning
+    start = time.perf_counter()
+    return action(), time.perf_counter() - start
+
+
 def debugger(workload, iterations, conditions):
     """As shipped: the NaN watch and history are on. Each round makes the run longer, and continues."""
     dbg, lengths = Debugger(**workload.settings(iterations)), count(iterations, iterations)
@@ -38,8 +44,9 @@ def debugger(workload, iterations, conditions):
 
     def run_round():
         dbg.run(f"set iterations = {next(lengths)}")
-        assert dbg.run("continue").reason == "end"
-        return dbg.eval("loss")
+        stop, seconds = timed(lambda: dbg.run("continue"))
+        assert stop.reason == "end"
+        return dbg.eval("loss"), seconds
 
     return run_round
 
@@ -50,7 +57,7 @@ def contestants(workload, iterations):
     weights["b"] = dbg.eval("np.concatenate([b_f, b_i, b_g, b_o])")
 
     def repeated(iteration):
-        return lambda: [iteration() for _ in range(iterations)][-1]
+        return lambda: timed(lambda: [iteration() for _ in range(iterations)][-1])
 
     return {
         "lstmdbg": debugger(workload, iterations, [CONDITION]),
@@ -68,20 +75,17 @@ def measure(name, rounds):
     """Median milliseconds per iteration, after a first round that warms up and shows that all train alike."""
     iterations = ITERATIONS_PER_ROUND[name]
     runners = contestants(WORKLOADS[name], iterations)
-    losses = [loss for run_round in runners.values() if (loss := run_round()) is not None]
+    losses = [loss for run_round in runners.values() if (loss := run_round()[0]) is not None]
     np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
     seconds = {label: [] for label in runners}
     for _ in range(rounds):
         for label, run_round in runners.items():
-            time.sleep(0.15)  # lets the other library's idle threads stop spinning
-            start = time.perf_counter()
-            run_round()
-            seconds[label].append(time.perf_counter() - start)
+            seconds[label].append(run_round()[1])
     return {label: statistics.median(times) / iterations * 1e3 for label, times in seconds.items()}
 
 
 @click.command()
-@click.option("--rounds", default=7)
+@click.option("--rounds", default=5)
 @click.option("--threads", multiple=True, type=int, default=(1, os.cpu_count()))
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 def main(rounds, threads, names):

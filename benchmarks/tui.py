@@ -50,7 +50,7 @@ HEADLESS = (
 
 F5, F8, QUIT = b"\x1b[15~", b"\x1b[19~", b"\x11"
 SIZES = (80, 24), (200, 60)
-ITERATIONS = {"small": 10_000, "medium": 150, "large": 8, "long": 120}
+ITERATIONS = {"small": 10_000, "medium": 150, "large": 30, "long": 120}
 QUIET_SECONDS, STEPS = 0.04, 55
 
 
