@@ -8,7 +8,8 @@ from lstmdbg.model.training import State
 Key = tuple[int, Lineage]
 """Branches that share their first edits share those keyframes."""
 
-_MOST_ON_GRID = 1024  # then no replay is longer than a 512th of the run
+_MOST_ON_GRID = 1024  # then no replay in a long run takes more than a 512th of it
+_SMALL_STATE_BYTES, _STRIDE_IF_SMALL = 2**18, 16  # fresh memory costs a small model more than replay does
 _MOST_RECENT = 32
 _OVERHEAD_BYTES = 1024
 
@@ -30,6 +31,8 @@ class Keyframes:
     def add(self, timeline: Timeline, iteration: int, state: State) -> None:
         key = iteration, timeline.lineage(iteration)
         self._state_bytes = max(self._state_bytes, state.nbytes + _OVERHEAD_BYTES)
+        if self._state_bytes < _SMALL_STATE_BYTES:
+            self._stride = max(self._stride, _STRIDE_IF_SMALL)
         room = int(self._budget / self._state_bytes)
         recent_room = min(_MOST_RECENT, (room + 2) // 3)
         self._recent[key] = state
