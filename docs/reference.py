@@ -38,7 +38,7 @@ def limit_rows():
     return [
         ["Parameters, optimizer state and one iteration's tape", size(limits.MODEL_BYTES)],
         ["Layers", f"{limits.LAYERS:,}"],
-        ["A weights or `.npz` file, unpacked (`.npy` files are mapped, at any size)", size(limits.FILE_BYTES)],
+        ["A weights or `.npz` file, unpacked (a large `.npy` file is mapped, at any size)", size(limits.FILE_BYTES)],
         ["A table or a text", size(limits.TABLE_BYTES)],
         ["Generated data", size(limits.GENERATED_BYTES)],
         ["A scenario", size(limits.SCENARIO_BYTES)],
