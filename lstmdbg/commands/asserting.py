@@ -103,3 +103,8 @@ def _refusal(shell: Shell, text: str) -> str:
     except LstmdbgError as error:
         return str(error)
     return ""
+
+
+def reworded(error: LstmdbgError, message: str) -> LstmdbgError:
+    """A failed assertion stays one, whatever context is added to it."""
+    return AssertionFailed(message) if isinstance(error, AssertionFailed) else LstmdbgError(message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from lstmdbg.commands.asserting import AssertionFailed
+from lstmdbg.commands.asserting import reworded
 from lstmdbg.commands.look import display_lines
 from lstmdbg.commands.parsing import split_command, whole_number
 from lstmdbg.commands.registry import command
@@ -29,10 +29,10 @@ _KEYWORD = re.compile(r"(?:^|[\s,]+)(\w+)\s*=(?!=)\s*")
 
 def arrival(shell: Shell, stop: Stop) -> Result:
     """What a move prints: why it stopped, where, and the displays."""
-    session = shell.session
-    trend = loss_trend(session.view()) if stop.reason == "end" else []
-    lines: list[RenderableType] = [*stop_lines(stop), *trend, cursor_line(session.view()), *display_lines(shell)]
-    position = {name: session.view().value(name) for name in POSITION_NAMES}
+    view = shell.session.view()
+    trend = loss_trend(view) if stop.reason == "end" else []
+    lines: list[RenderableType] = [*stop_lines(stop), *trend, cursor_line(view), *display_lines(shell)]
+    position = {name: view.value(name) for name in POSITION_NAMES}
     return Result(Group(*lines), shell.stop_data() | position)
 
 
@@ -64,8 +64,7 @@ def _run_on_hit(shell: Shell, text: str) -> RenderableType:
         result = shell.execute(text)
     except LstmdbgError as error:
         where = position_text(shell.session.timeline, shell.session.position)
-        kind = AssertionFailed if isinstance(error, AssertionFailed) else LstmdbgError
-        raise kind(f"stopped at {where}, where a breakpoint's command failed: {error}") from None
+        raise reworded(error, f"stopped at {where}, where a breakpoint's command failed: {error}") from None
     if result.interrupted:
         raise Interrupted
     return result.view

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from rich.console import Group, RenderableType
 
-from lstmdbg.commands.asserting import AssertionFailed
+from lstmdbg.commands.asserting import reworded
 from lstmdbg.commands.inputs import path_in
 from lstmdbg.commands.library import find_scenario
 from lstmdbg.commands.parsing import words
@@ -83,9 +83,8 @@ def run_step(shell: Shell, scenario: Scenario, step: Step) -> Result:
         with shell.within(scenario.path.parent):
             return shell.execute(step.command)
     except LstmdbgError as error:
-        kind = AssertionFailed if isinstance(error, AssertionFailed) else LstmdbgError
         where = f"{scenario.path}:{step.line}: "
-        raise kind(where + str(error).removeprefix(where)) from None
+        raise reworded(error, where + str(error).removeprefix(where)) from None
 
 
 def one_path(shell: Shell, text: str) -> Path:
