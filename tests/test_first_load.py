@@ -108,11 +108,11 @@ def test_targets_from_a_table(tmp_path):
     assert_array_equal(problem_of(data=X[:2], targets=tmp_path / "y.csv").dataset.y, [[1.5], [-2]])
 
 
-def test_truth_values_are_numbers_and_a_mangled_name_is_noted(tmp_path):
+def test_truth_values_are_numbers_and_a_mangled_name_shows(tmp_path):
     (tmp_path / "t.csv").write_bytes(b"\xb0C,wet\n1.5,True\n2.5,false\n3.5,TRUE\n")
     problem = problem_of(data=tmp_path / "t.csv", window=2)
     assert_array_equal(problem.dataset.x, [[[1.5, 1], [2.5, 0]]])
-    assert "not UTF-8" in said(problem, "left out")
+    assert problem.dataset.features == ["\ufffdC", "wet"]
 
 
 def export_notices(debugger, tmp_path):

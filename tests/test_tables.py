@@ -114,7 +114,7 @@ def test_spellings(table, spelling, name):
         ("a;b\n1,5;1.25\n2,5;2.25\n3,5;3\n", {}, "line 2, column b"),
         ("a,b\n", {}, "no rows"),
         ("", {}, "empty"),
-        ("a\n1\n2\n".encode("utf-16"), {}, "not UTF-8"),
+        ("a\n1\n2\n".encode("utf-16"), {}, "in UTF-8"),
         ("a\n1\n2\n", {"window": 2}, "2 usable rows"),
         ("temp\n1\n2\n", {"columns": "tmp"}, "did you mean temp"),
         ("a,b\n1,x\n2,y\n", {"target": "b"}, "column b is not numbers"),
@@ -255,5 +255,5 @@ def test_damaged_and_mislabelled_files_open_or_say_why(table, tmp_path):
             outcomes.add(len(list(problem.engine().train(problem.training))))
         except LstmdbgError as error:
             outcomes.add("refused")
-            assert isinstance(error.__cause__, ValueError | duckdb.Error | None) or "UTF-8 text" not in str(error)
+            assert isinstance(error.__cause__, ValueError | duckdb.Error | None) or "as a table" not in str(error)
     assert outcomes == {1, "refused"}

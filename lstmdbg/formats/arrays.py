@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.containers import read_npy, read_npz, reading
+from lstmdbg.formats.containers import read_npy, read_npz
 from lstmdbg.formats.source import Report, Source, named_shape, refuse
 from lstmdbg.formats.tables.delimited import DELIMITED, read_delimited
 from lstmdbg.formats.tables.series import read_series, usable_columns
@@ -117,10 +117,7 @@ def _by_role(given: Any, role: str, what: str, report: Report, only: bool = Fals
 
 def _read_file(path: Path, role: str, report: Report) -> Any:
     if role == "y" and path.suffix.lower() in DELIMITED:
-        with reading(path, "UTF-8 text"):
-            table = read_delimited(path, None, False, report)
-        assert table is not None
-        return usable_columns(table, report)
+        return usable_columns(read_delimited(path, None, report), report)
     if path.suffix.lower() not in SUFFIXES:
         raise LstmdbgError(f"{path}: expected an array, saved as .npy or .npz")
     return read_npy(path) if path.suffix.lower() == ".npy" else read_npz(path)

@@ -7,9 +7,8 @@ import numpy as np
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.arrays import SUFFIXES, read_arrays
-from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report, Source, named_shape, refuse
-from lstmdbg.formats.tables.delimited import DELIMITED, read_delimited
+from lstmdbg.formats.tables.delimited import DELIMITED, is_table, read_delimited
 from lstmdbg.formats.tables.parquet import read_parquet
 from lstmdbg.formats.tables.series import read_series
 from lstmdbg.formats.text import read_text
@@ -49,15 +48,10 @@ def _sequence(path: Path, settings: Settings, report: Report) -> Source:
         raise LstmdbgError(f"{path}: {suffix} files are not read as data; use .npy, .npz, .csv, .parquet or .txt")
     if suffix in _PARQUET:
         refuse(settings, ["decimal"], "Parquet stores numbers, not their spelling")
-        with reading(path, "Parquet"):
-            table = read_parquet(path, report)
-        return read_series(table, settings, report)
-    or_prose = suffix not in DELIMITED and not any(name in settings for name in _TABLE_ONLY)
-    with reading(path, "UTF-8 text"):
-        delimited = read_delimited(path, settings.get("decimal"), or_prose, report)
-        if delimited is None:
-            return read_text(path, settings, report)
-    return read_series(delimited, settings, report)
+        return read_series(read_parquet(path, report), settings, report)
+    if suffix in DELIMITED or any(name in settings for name in _TABLE_ONLY) or is_table(path):
+        return read_series(read_delimited(path, settings.get("decimal"), report), settings, report)
+    return read_text(path, settings, report)
 
 
 def _task(settings: Settings, report: Report) -> Source:

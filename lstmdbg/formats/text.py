@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report, Source
 from lstmdbg.formats.windows import Windows
 from lstmdbg.limits import TABLE_BYTES, check_bytes
@@ -15,10 +16,12 @@ _BYTES_PER_CHARACTER = 16  # while it is turned into ids
 
 def read_text(path: Path, settings: Settings, report: Report) -> Source:
     check_bytes(f"{path} as token ids", _BYTES_PER_CHARACTER * path.stat().st_size, TABLE_BYTES, "use a part of it")
-    text = path.read_text(encoding="utf-8-sig")
+    with reading(path, "UTF-8 text"):
+        text = path.read_text(encoding="utf-8-sig")
     windows = Windows.over(len(text), "character", path, settings, settings.get("readout", "all") == "all", report)
     codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
-    occurs = np.bincount(codes) > 0
+    occurs = np.zeros(codes.max() + 1, bool)
+    occurs[codes] = True
     vocabulary = [chr(code) for code in np.flatnonzero(occurs)]
     ids = (np.cumsum(occurs, dtype=np.int32) - 1)[codes]
     report.found(

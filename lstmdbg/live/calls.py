@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 
 @dataclass(frozen=True)
-class Layout:
+class SequenceLayout:
     batch_first: bool
     packing: tuple[Any, ...] = ()  # a PackedSequence without its data
 
@@ -84,7 +84,7 @@ class Call:
     name: str
     number: int  # among this LSTM's calls
     step: int
-    layout: Layout
+    layout: SequenceLayout
     weights: dict[str, Tensor]
     x: Tensor
     initial: tuple[Tensor, ...]  # h0 and c0, if they were given
@@ -106,7 +106,10 @@ class Call:
         cells, _, units = per_cell(self.final[0]).shape
         directions = 2 if "weight_ih_l0_reverse" in self.weights else 1
         positions = self.x.shape[:-1] if self.layout.packing else self.layout.sequence(self.x).shape[:2][::-1]
-        ones, layout = self.final[0].new_ones(*positions, directions * units), Layout(False, self.layout.packing)
+        ones, layout = (
+            self.final[0].new_ones(*positions, directions * units),
+            SequenceLayout(False, self.layout.packing),
+        )
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(random_state)
             masks = [torch.dropout(ones, self.dropout, True) for _ in range(cells // directions - 1)]

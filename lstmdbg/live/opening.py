@@ -17,7 +17,7 @@ from lstmdbg.formats.arrays import as_array
 from lstmdbg.formats.load import explained_by
 from lstmdbg.formats.source import Report, refuse
 from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose
-from lstmdbg.live.calls import Layout, arguments
+from lstmdbg.live.calls import SequenceLayout, arguments
 from lstmdbg.live.modules import Recurrent, find_lstms, weights_of
 from lstmdbg.live.tracing import Run, Trace, feeds
 from lstmdbg.views.consoles import show_notices
@@ -138,7 +138,7 @@ def _targets(targets: Any, run: Run, batch_first: bool, readout: str | None) -> 
     """With the samples first, and no longer than the longest sequence."""
     if isinstance(targets, PackedSequence):
         values, packing, _ = arguments(targets)
-        return Layout(True, packing).sequence(values)
+        return SequenceLayout(True, packing).sequence(values)
     y, (samples, steps) = as_array(targets, "targets"), run.x.shape[:2]
     if not run.batched:
         return y[None]

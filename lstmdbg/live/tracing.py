@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.live.calls import Layout, arguments, per_cell
+from lstmdbg.live.calls import SequenceLayout, arguments, per_cell
 from lstmdbg.live.modules import Recurrent, after_every_call
 
 _HEADS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,7 +36,7 @@ class Run:
     y: Tensor
     initial: tuple[Tensor, ...]
     final: Tensor  # the top layer's h_n, its directions side by side
-    layout: Layout
+    layout: SequenceLayout
     batched: bool
     calls: int = 1  # that make it up
 
@@ -83,7 +83,7 @@ class Trace:
             raise LstmdbgError(f"the model did not call {name} on this input")
         x, packing, initial = arguments(*calls[0].args, **calls[0].kwargs)
         if isinstance(lstm, nn.LSTM):
-            layout, (y, (h_n, _)) = Layout(lstm.batch_first, packing), calls[0].result
+            layout, (y, (h_n, _)) = SequenceLayout(lstm.batch_first, packing), calls[0].result
             final = torch.cat(list(per_cell(h_n)[-1 - lstm.bidirectional :]), -1)
             x, y = map(layout.sequence, (x, arguments(y)[0]))
             return Run(x, y, tuple(map(per_cell, initial)), final, layout, h_n.dim() == 3)
@@ -91,7 +91,7 @@ class Trace:
         x = torch.stack([_rows(arguments(*call.args, **call.kwargs)[0]) for call in chain], 1)
         y = torch.stack([_rows(call.result[0]) for call in chain], 1)
         initial = tuple(_rows(state)[None] for state in initial)
-        return Run(x, y, initial, y[:, -1], Layout(True), calls[0].result[0].dim() == 2, len(chain))
+        return Run(x, y, initial, y[:, -1], SequenceLayout(True), calls[0].result[0].dim() == 2, len(chain))
 
     def embedding(self, run: Run) -> tuple[str, Tensor] | None:
         """The one whose output is the LSTM's input, and its token ids."""

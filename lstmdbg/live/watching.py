@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.weights.common import choose
-from lstmdbg.live.calls import Call, Layout, arguments, computing_dtype, copies, finite, has_values
+from lstmdbg.live.calls import Call, SequenceLayout, arguments, computing_dtype, copies, finite, has_values
 from lstmdbg.live.captures import INPUT_GRADIENT, LOSS, Capture, capture
 from lstmdbg.live.modules import after_every_call, dropout_of, find_lstms, weights_of
 from lstmdbg.live.replaying import Replay, needs_gradients, testable
@@ -135,7 +135,7 @@ class watch:
             name,
             self._calls[name],
             self.step,
-            Layout(lstm.batch_first, packing),
+            SequenceLayout(lstm.batch_first, packing),
             self._weights_now(name),
             x.detach().clone(),
             copies(initial),

@@ -2,8 +2,11 @@
 
 import math
 import re
+from collections.abc import MutableSequence, Sequence
+from functools import lru_cache
+from typing import Literal
 
-MARKS = ("point", "comma")
+Kind = Literal["missing", "number", "date", "word"]
 
 _MISSING = frozenset(
     ["", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "missing", "<na>", "\\n", "?", ".", "..", "..."]
@@ -14,17 +17,16 @@ _GROUPED = {
 }
 _THOUSANDS = {"point": re.compile(r"[,'\s]"), "comma": re.compile(r"[.'\s]")}
 _ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
+_PLAIN = re.compile(r"-?\d+(\.\d+)?")
+_DATE = re.compile(r"\s*(\d|[^\W\d]{1,9}[-\s./]+\d)")
 
 
-def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in _MISSING
-
-
+@lru_cache(maxsize=2**10)
 def read_number(cell: str, mark: str | None) -> float | None:
     """NaN for a missing value, None for a word. With no known decimal mark, 1,234 is in doubt and no number."""
-    if is_missing(cell):
-        return math.nan
     text = cell.strip().replace("−", "-")
+    if text.lower() in _MISSING:
+        return math.nan
     if text.lower() in ("true", "false"):
         return float(text.lower() == "true")
     if negative := _ACCOUNTANTS_MINUS.fullmatch(text):
@@ -39,9 +41,31 @@ def read_number(cell: str, mark: str | None) -> float | None:
         return None
 
 
-def is_number(cell: str) -> bool:
-    """With either decimal mark."""
-    return not is_missing(cell) and any(read_number(cell, mark) is not None for mark in MARKS)
+def append_numbers(values: MutableSequence[float], cells: Sequence[str], mark: str | None) -> int:
+    """Up to the first cell that is no number; returns how many were. Most cells need only `float`, which is quick."""
+    start, text, plain = len(values), "".join(cells), iter(cells)
+    if "_" in text or (mark == "comma" and "." in text):  # float would misread some, so it gets none
+        plain = iter([""] * len(cells))
+    elif mark == "comma":
+        plain = (cell.replace(",", ".") for cell in cells)
+    while len(values) - start < len(cells):
+        try:
+            values.extend(map(float, plain))
+        except ValueError:
+            if (number := read_number(cells[len(values) - start], mark)) is None:
+                break
+            values.append(number)
+    return len(values) - start
+
+
+@lru_cache(maxsize=2**14)
+def kind_of(cell: str) -> Kind:
+    """A number may have either decimal mark."""
+    if cell.strip().lower() in _MISSING:
+        return "missing"
+    if _PLAIN.fullmatch(cell) or any(read_number(cell, mark) is not None for mark in _GROUPED):
+        return "number"
+    return "date" if _DATE.match(cell) else "word"
 
 
 def decimal_mark(cells: set[str]) -> str | None:

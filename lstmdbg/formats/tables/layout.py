@@ -5,21 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.tables.cells import decimal_mark, is_missing, is_number, read_number
+from lstmdbg.formats.tables.cells import Kind, decimal_mark, kind_of, read_number
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
-Kind = Literal["missing", "number", "date", "word"]
 Fit = Literal["data", "mixed", "words"]
 
 _MOST = 0.7
 _COMMENT = re.compile(r"^# +([^\s\"]+)")  # keeps the sign with the first word, where spaces separate
-_DATE = re.compile(r"\s*(\d|[^\W\d]{1,9}[-\s./]+\d)")
 
 
 class Row(NamedTuple):
@@ -28,7 +25,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     separator: str
     kinds: list[Kind]  # of each column
     header: Row | None
@@ -57,11 +54,6 @@ def is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("# ")
 
 
-@lru_cache(maxsize=2**14)
-def kind_of(cell: str) -> Kind:
-    return "missing" if is_missing(cell) else "number" if is_number(cell) else "date" if _DATE.match(cell) else "word"
-
-
 def fit(cells: list[str], kinds: list[Kind]) -> Fit:
     """How a row agrees with the columns of numbers and dates."""
     pairs = [(kind_of(cell), kind) for cell, kind in zip(cells, kinds, strict=False) if kind in ("number", "date")]
@@ -71,7 +63,7 @@ def fit(cells: list[str], kinds: list[Kind]) -> Fit:
     return "data" if all(agree) and len(cells) >= len(kinds) else "mixed"
 
 
-def find_layout(lines: list[str], decimal: str | None, or_prose: bool) -> Layout | None:
+def find_layout(lines: list[str], decimal: str | None, or_prose: bool = False) -> TableLayout | None:
     """None if there is no column of numbers, or if the file may be prose and looks like it."""
     by_separator = {
         separator: [Row(*row) for row in split(lines, separator) if "".join(row[1]).strip()] for separator in SEPARATORS
@@ -95,7 +87,7 @@ def find_layout(lines: list[str], decimal: str | None, or_prose: bool) -> Layout
         header = _header(rows[:first], kinds)
     cells = {cell for row in rows[first:] for cell, kind in zip(row.cells, kinds, strict=False) if kind == "number"}
     titles = [row for row in rows[:first] if header is None or row.line != header.line]
-    return Layout(separator, kinds, header, titles, rows[first].line, decimal or decimal_mark(cells))
+    return TableLayout(separator, kinds, header, titles, rows[first].line, decimal or decimal_mark(cells))
 
 
 def _body(rows: list[Row]) -> list[list[str]]:
@@ -197,7 +189,7 @@ def _hides_under_header(rows: list[Row], first: int, kinds: list[Kind]) -> bool:
         return False
     if _is_title(above.cells, kinds) or _is_title(row.cells, kinds) or kinds.count("number") > 1 or "date" in kinds:
         return False
-    holds_number = any(is_number(word.strip("~<>?*")) for cell in row.cells for word in cell.split())
+    holds_number = any(kind_of(word.strip("~<>?*")) == "number" for cell in row.cells for word in cell.split())
     return holds_number or any(own == other != "" for own, other in zip(row.cells, below.cells, strict=False))
 
 

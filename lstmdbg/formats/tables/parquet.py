@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report
 from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
@@ -17,7 +18,7 @@ _NUMERIC = ("int", "integer", "float", "double", "decimal", "boolean")
 def read_parquet(path: Path, report: Report) -> Table:
     import duckdb
 
-    with duckdb.connect(config={**_OFFLINE}) as database:
+    with reading(path, "Parquet"), duckdb.connect(config={**_OFFLINE}) as database:
         file = database.read_parquet(glob.escape(str(path.absolute())), hive_partitioning=False)
         rows, names, kinds = len(file), distinct(file.columns), [kind.id for kind in file.types]
         numeric = [k for k, kind in enumerate(kinds) if kind.endswith(_NUMERIC)]
@@ -26,7 +27,7 @@ def read_parquet(path: Path, report: Report) -> Table:
         values = file.select(selected).fetchnumpy() if numeric else {}
     columns = []
     for k, (name, kind) in enumerate(zip(names, kinds, strict=True)):
-        if k in numeric:
+        if f"c{k}" in values:
             columns.append(numeric_column(name, np.ma.filled(values[f"c{k}"], np.nan), name == "__index_level_0__"))
         else:
             columns.append(Column(name, left_out="text" if kind == "varchar" else kind))

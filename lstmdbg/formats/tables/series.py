@@ -15,12 +15,10 @@ from lstmdbg.wording import counted, did_you_mean, listed
 def read_series(table: Table, settings: Settings, report: Report) -> Source:
     inputs = _named(table, settings, "columns") or [column for column in table.columns if not column.left_out]
     outputs = _named(table, settings, "target") or inputs
-    unused = [
-        f"{each.name} ({each.left_out or 'not chosen'})" for each in table.columns if each not in inputs + outputs
-    ]
+    used = {column: k for k, column in enumerate(dict.fromkeys(inputs + outputs))}
+    unused = [f"{each.name} ({each.left_out or 'not chosen'})" for each in table.columns if each not in used]
     if not inputs:
         raise LstmdbgError(f"{table.path} has no column of numbers: {listed(unused)}")
-    used = list(dict.fromkeys(inputs + outputs))
     names, target_names = [column.name for column in inputs], [column.name for column in outputs]
     values, places = np.column_stack([_values(table, column) for column in used]), table.places
     report.found(
@@ -29,7 +27,7 @@ def read_series(table: Table, settings: Settings, report: Report) -> Source:
     if unused:
         report.left_out(f"column {listed(unused)}")
 
-    kept = _treat_gaps(values, table, used, settings.get("missing", "keep"), report)
+    kept = _treat_gaps(values, table, list(used), settings.get("missing", "keep"), report)
     if kept is not None:
         values, places = values[kept], places[kept]
     windows = Windows.over(len(values), "row", table.path, settings, settings.get("readout") == "all", report)
@@ -38,7 +36,7 @@ def read_series(table: Table, settings: Settings, report: Report) -> Source:
         if spanning := int(np.count_nonzero(reach > windows.steps)):
             report.assumed(f"the rows around a dropped one are neighbours: {counted(spanning, 'window')} with a gap")
 
-    wanted = [used.index(column) for column in outputs]
+    wanted = [used[column] for column in outputs]
     are_labels = wants_classes(settings) or settings.get("loss") == "bce"
     x, y = values[:, : len(inputs)], values if outputs is inputs and not are_labels else values[:, wanted]
     if "scale" in settings:
@@ -55,7 +53,8 @@ def read_series(table: Table, settings: Settings, report: Report) -> Source:
         return f"{table.path}, {table.unit} {places[windows.position(role, sample, t)]}, column {column}"
 
     x, y = windows.cut(x, y, report)
-    return Source(x, y, windows.per_step, {}, {"optimizer": "adam"}, names, target_names, locate=locate)
+    defaults = {"optimizer": "adam"}
+    return Source(x, y, windows.per_step, defaults=defaults, features=names, target_names=target_names, locate=locate)
 
 
 def usable_columns(table: Table, report: Report) -> Array:
