@@ -1,5 +1,7 @@
 """The program as a process: exit status, streams, signals."""
 
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -50,6 +52,22 @@ def test_a_piped_session_goes_on_after_an_error_and_says_so_in_its_status(comman
 def test_bad_usage_exits_2_with_the_cause(arguments, message):
     done = CliRunner().invoke(main, arguments)
     assert done.exit_code == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["?", "--?", "repl ?", "repl --?", "repl --init ?", "doctor --bound ?", "compare ?", "replay a ?", "scenarios ?"],
+)
+def test_an_argument_is_repeated_as_text(arguments):
+    words = [word.replace("?", "\x1b]0;title\a\x9b2J") for word in arguments.split()]
+    done = CliRunner().invoke(main, words, color=True)
+    assert done.exit_code == 2 and "\\x1b]0;title\\x07\\x9b2J" in done.stderr
+    assert done.output.replace("\n", "").isprintable()
+
+
+def test_a_file_in_place_of_a_command_is_told_where_it_goes():
+    done = CliRunner().invoke(main, [__file__])
+    assert done.exit_code == 2 and "is a file, not a command; put --weights" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -116,3 +134,18 @@ def test_the_prompt_keeps_typed_lines_for_the_next_session():
 
     assert typed("next 2\rhalf a line\x03\r") == ["next 2", ""]
     assert past_lines() == ["next 2"]
+
+
+def test_on_a_terminal_the_settings_can_be_recalled_as_an_open_line(tmp_path):
+    (table := tmp_path / "my data.csv").write_text("a,b\n" + "1,2\n3,5\n" * 9)
+    options = ["--data", str(table), "--columns", "a,b", "--bidirectional"]
+    repl("", *options)
+    assert past_lines() == []
+    ours, theirs = pty.openpty()
+    os.write(ours, b"quit\n")
+    subprocess.run([*PROGRAM, "repl", *options], stdin=theirs, capture_output=True, timeout=60, check=True)
+    os.close(ours)
+    os.close(theirs)
+    shell = Shell()
+    shell.execute(f"{past_lines()[0]} scale=minmax")
+    assert shell.inputs.settings == {"data": table, "columns": "a,b", "bidirectional": True, "scale": "minmax"}

@@ -1,11 +1,13 @@
 """`lstmdbg` and `lstmdbg repl`."""
 
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from lstmdbg.cli.common import Main, with_settings
+from lstmdbg.cli.endings import Main
+from lstmdbg.cli.options import with_settings
 from lstmdbg.errors import LstmdbgError
 
 if TYPE_CHECKING:
@@ -55,13 +57,16 @@ def require_terminal() -> None:
 
 def _opened(resume: bool, settings: dict[str, Any]) -> tuple["Shell", list["RenderableType"]]:
     from lstmdbg.commands import journal
+    from lstmdbg.commands.line_history import remember_line
     from lstmdbg.commands.shell import Shell
     from lstmdbg.views.consoles import progress_bar
 
-    if not resume:
-        return Shell(settings), []
-    if any(value is not None for value in settings.values()):
+    if resume and any(value is not None for value in settings.values()):
         raise LstmdbgError("--resume takes no settings: the session has its own")
-    shell = Shell()
-    with progress_bar(shell.control):
-        return shell, journal.resume(shell)
+    shell, notices = Shell(None if resume else settings), []
+    if resume:
+        with progress_bar(shell.control):
+            notices = journal.resume(shell)
+    if shell.inputs.settings and sys.stdin.isatty():  # a remedy often means opening again with one setting more
+        remember_line("open" + "".join(f" {name}={shlex.quote(str(v))}" for name, v in shell.inputs.settings.items()))
+    return shell, notices

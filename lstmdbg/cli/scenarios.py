@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from lstmdbg.cli.common import BAD_INPUT, FINDING, print_json
+from lstmdbg.cli.endings import BAD_INPUT, FINDING, print_json
 from lstmdbg.cli.interactive import main
 from lstmdbg.errors import LstmdbgError
 

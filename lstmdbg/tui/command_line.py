@@ -17,8 +17,8 @@ from lstmdbg.tui.look import ACCENT, LIT
 from lstmdbg.tui.panels.bars import on_bar
 from lstmdbg.tui.panels.panel import Panel, scrolled
 from lstmdbg.tui.scene import Scene
-from lstmdbg.views.charts.rows import Row, Span, fitted, one_line
-from lstmdbg.views.text import FAINT
+from lstmdbg.views.charts.rows import Row, Span, fitted
+from lstmdbg.views.text import FAINT, one_line
 
 PROMPT = "Type a command or an expression · Tab completes, or enters the view"
 _COLOURS = {"command": "bold magenta", "name": "cyan", "number": "yellow", "string": "green", "comment": FAINT}

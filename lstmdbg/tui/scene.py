@@ -9,8 +9,8 @@ from lstmdbg.debugger.view import NotComputed, View
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.tensors import TENSORS
-from lstmdbg.views.charts.rows import Ink, one_line
-from lstmdbg.views.text import in_brief
+from lstmdbg.views.charts.rows import Ink
+from lstmdbg.views.text import in_brief, one_line
 
 T = TypeVar("T")
 

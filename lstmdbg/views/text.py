@@ -22,6 +22,11 @@ def visible(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """The line break too."""
+    return visible(text).replace("\n", "\\n")
+
+
 def plain(text: object, style: str = "") -> Text:
     return Text(visible(str(text)), style)
 

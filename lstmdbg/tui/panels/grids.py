@@ -9,9 +9,9 @@ from lstmdbg.tui.panels.panel import scrolled
 from lstmdbg.tui.panels.tensor_view import TensorView
 from lstmdbg.tui.sheet import Block, Sheet
 from lstmdbg.views.charts.heat import cell_rows, marks_legend, ruler
-from lstmdbg.views.charts.rows import Row, Span, merged, one_line, short, spread
+from lstmdbg.views.charts.rows import Row, Span, merged, short, spread
 from lstmdbg.views.charts.scales import ABSENT, ALARM, EDITED, kind_of, scale_for
-from lstmdbg.views.text import FAINT
+from lstmdbg.views.text import FAINT, one_line
 
 
 class Grid(TensorView):

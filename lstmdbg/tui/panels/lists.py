@@ -6,8 +6,8 @@ from textual.binding import Binding, BindingType
 
 from lstmdbg.tui.look import ACCENT, KEY
 from lstmdbg.tui.panels.panel import ListPanel, offer, paragraph
-from lstmdbg.views.charts.rows import Row, Span, one_line
-from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, in_brief
+from lstmdbg.views.charts.rows import Row, Span
+from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, in_brief, one_line
 from lstmdbg.wording import counted
 
 

@@ -15,8 +15,8 @@ from textual.widget import Widget
 
 from lstmdbg.tui.look import ACCENT, KEY, LIT, Styles
 from lstmdbg.tui.scene import Scene
-from lstmdbg.views.charts.rows import Action, Row, Span, fitted, one_line, spread
-from lstmdbg.views.text import BAD, FAINT
+from lstmdbg.views.charts.rows import Action, Row, Span, fitted, spread
+from lstmdbg.views.text import BAD, FAINT, one_line
 
 
 class Panel(Widget):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lstmdbg.model.arrays import Array
-from lstmdbg.views.charts.rows import Row, Span, one_line, short, spread
+from lstmdbg.views.charts.rows import Row, Span, short, spread
 from lstmdbg.views.charts.scales import ALARM, Kind, scale_for
-from lstmdbg.views.text import FAINT, NAME
+from lstmdbg.views.text import FAINT, NAME, one_line
 from lstmdbg.wording import counted
 
 _UP = " ▁▂▃▄▅▆▇█"

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lstmdbg.model.arrays import Array
-from lstmdbg.views.charts.rows import Ink, Row, Span, merged, one_line, spread
+from lstmdbg.views.charts.rows import Ink, Row, Span, merged, spread
 from lstmdbg.views.charts.scales import ALARM, EDITED, INFINITE, NAN, Kind, Scale, palette, scale_for
-from lstmdbg.views.text import FAINT, NAME
+from lstmdbg.views.text import FAINT, NAME, one_line
 
 _INLINE_ROWS, _WIDEST_INLINE_CELL = 32, 3
 

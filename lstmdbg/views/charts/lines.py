@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmdbg.model.arrays import Array
-from lstmdbg.views.charts.rows import Ink, Row, Span, merged, one_line, short, spread, width_of
+from lstmdbg.views.charts.rows import Ink, Row, Span, merged, short, spread, width_of
 from lstmdbg.views.charts.scales import ALARM
-from lstmdbg.views.text import FAINT
+from lstmdbg.views.text import FAINT, one_line
 
 COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "red")
 _MARKERS = "⣿+ox#%"  # without colour, all lines but the first are drawn with a character

@@ -9,8 +9,6 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from lstmdbg.views.text import visible
-
 Ink = Literal["dark", "light", "none"]
 """The background that colours must suit; with none, glyphs carry the values."""
 
@@ -26,11 +24,6 @@ class Span(NamedTuple):
 
 
 Row = list[Span]
-
-
-def one_line(text: str) -> str:
-    """A user's text, safe to put in a span."""
-    return visible(text).replace("\n", "\\n")
 
 
 def width_of(row: Row) -> int:
