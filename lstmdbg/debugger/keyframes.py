@@ -22,25 +22,22 @@ class Keyframes:
         self._stride = 2
         self._grid: dict[Key, State] = {}
         self._recent: dict[Key, State] = {}
-        self._state_bytes = 0
+        self._state_bytes = self._recent_room = self._grid_room = 0
 
     @property
     def nbytes(self) -> int:
         return len(self._grid.keys() | self._recent.keys()) * self._state_bytes
 
     def add(self, timeline: Timeline, iteration: int, state: State) -> None:
+        if (size := state.nbytes + _OVERHEAD_BYTES) > self._state_bytes:
+            self._divide_budget(size)
         key = iteration, timeline.lineage(iteration)
-        self._state_bytes = max(self._state_bytes, state.nbytes + _OVERHEAD_BYTES)
-        if self._state_bytes < _SMALL_STATE_BYTES:
-            self._stride = max(self._stride, _STRIDE_IF_SMALL)
-        room = int(self._budget / self._state_bytes)
-        recent_room = min(_MOST_RECENT, (room + 2) // 3)
         self._recent[key] = state
-        while len(self._recent) > recent_room:
+        while len(self._recent) > self._recent_room:
             del self._recent[next(iter(self._recent))]
         if iteration % self._stride == 0:
             self._grid[key] = state
-        while len(self._grid) > min(_MOST_ON_GRID, room - recent_room):
+        while len(self._grid) > self._grid_room:
             self._stride *= 2
             self._grid = {key: state for key, state in self._grid.items() if key[0] % self._stride == 0}
 
@@ -55,6 +52,13 @@ class Keyframes:
     def forget(self, edit: Edit) -> None:
         self._grid = {key: state for key, state in self._grid.items() if edit not in key[1]}
         self._recent = {key: state for key, state in self._recent.items() if edit not in key[1]}
+
+    def _divide_budget(self, state_bytes: int) -> None:
+        self._state_bytes, room = state_bytes, int(self._budget / state_bytes)
+        self._recent_room = min(_MOST_RECENT, (room + 2) // 3)
+        self._grid_room = min(_MOST_ON_GRID, room - self._recent_room)
+        if state_bytes < _SMALL_STATE_BYTES:
+            self._stride = max(self._stride, _STRIDE_IF_SMALL)
 
     def _candidates(self, iteration: int) -> Iterator[int]:
         yield iteration

@@ -2,8 +2,6 @@
 
 from functools import cached_property
 
-import numpy as np
-
 from lstmdbg.debugger.control import Control
 from lstmdbg.debugger.keyframes import Key, Keyframes
 from lstmdbg.debugger.records import STANDARD, Records, standard_row
@@ -68,7 +66,6 @@ class Player:
         if run.done == run.schedule.last and self._after is None:
             self._after = run.finish()
             self.keyframes.add(timeline, run.number + 1, self._after)
-            with np.errstate(all="ignore"):
-                row = standard_row(run)
+            row = standard_row(run)
             self.records.add(STANDARD, timeline, run.number, row)
             self.control.loss = row[0] if self.engine.trains else None

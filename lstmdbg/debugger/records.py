@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from lstmdbg.debugger.timeline import Lineage, Timeline
-from lstmdbg.model.arrays import Array, norm, widened
+from lstmdbg.model.arrays import Array, norm, unwarned, widened
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.parameters import STORED_GATES
 
@@ -24,22 +25,24 @@ def standard_column(text: str, lane: int) -> int | None:
     return len(_WHOLE_MODEL) + lane * len(_PER_CELL) + _PER_CELL.index(text) if text in _PER_CELL else None
 
 
+@unwarned
 def standard_row(run: Iteration) -> list[float]:
     row = [float(run.head.loss) if run.engine.trains else np.nan, run.grad_norm]
-    dtype = np.float64 if run.engine.dtype.itemsize == 8 else np.float32
     for lane, tape in enumerate(run.tape.cells):
-        sums = _ones(tape.steps, dtype).dot(widened(tape.gates).reshape(tape.steps, -1)).reshape(4, -1)
-        means = sums.dot(_ones(sums.shape[1], dtype)) / (tape.steps * sums.shape[1])
-        rows = widened(run.gradients["W", lane])[:, : tape.cell.W.shape[1]]
-        squares = np.vecdot(rows, rows).reshape(4, -1).dot(_ones(tape.cell.hidden, dtype)).tolist()
-        row += means.tolist()
-        for gate, total in enumerate(squares):
+        gates, rows = widened(tape.gates), widened(run.gradients["W", lane])[:, : tape.cell.W.shape[1]]
+        over_time = _ones(tape.steps, gates.dtype).dot(gates.reshape(tape.steps, -1))
+        row += [total / tape.c.size for total in _sum_by_gate(over_time)]
+        for gate, total in enumerate(_sum_by_gate(np.vecdot(rows, rows))):
             row.append(total**0.5 if 1e-30 < total < np.inf else norm(np.split(rows, 4)[gate]))
     return row
 
 
+def _sum_by_gate(values: Array) -> list[float]:
+    return values.reshape(4, -1).dot(_ones(len(values) // 4, values.dtype)).tolist()  # type: ignore[no-any-return]
+
+
 @lru_cache(64)
-def _ones(count: int, dtype: type) -> Array:
+def _ones(count: int, dtype: np.dtype[Any]) -> Array:
     """A product with these is the quickest sum."""
     return np.ones(count, dtype)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy import add, divide, exp, multiply, negative, subtract
 
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.arrays import Array
@@ -41,20 +42,20 @@ def elementwise(name: str, function: Callable[[Array], Any], derivative: Callabl
 def _sigmoid(z: Array, out: Array) -> None:
     # exp may overflow, which gives exactly 0. Unlike the tanh form, this keeps tiny gate values.
     one = _ONE[out.dtype]
-    np.negative(z, out)
-    np.exp(out, out)
-    np.add(out, one, out)
-    np.divide(one, out, out)
+    negative(z, out)
+    exp(out, out)
+    add(out, one, out)
+    divide(one, out, out)
 
 
 def _sigmoid_slope(z: Array, y: Array, out: Array) -> None:
-    np.subtract(_ONE[out.dtype], y, out)
-    out *= y
+    subtract(_ONE[out.dtype], y, out)
+    multiply(out, y, out)
 
 
 def _tanh_slope(z: Array, y: Array, out: Array) -> None:
-    np.square(y, out)
-    np.subtract(_ONE[out.dtype], out, out)
+    multiply(y, y, out)
+    subtract(_ONE[out.dtype], out, out)
 
 
 sigmoid = Activation("sigmoid", _sigmoid, _sigmoid_slope)
@@ -104,16 +105,12 @@ ACTIVATIONS = {
 DEFAULT_ACTIVATIONS: Mapping[str, Activation] = {"f": sigmoid, "i": sigmoid, "o": sigmoid, "g": tanh, "c": tanh}
 
 
-def side_by_side(activations: Sequence[Activation], units: int) -> Activation:
-    """One activation for blocks of `units` rows; when all are the same, a single call serves them."""
+def side_by_side(activations: Sequence[Activation], units: int) -> Callable[[Array, Array], object]:
+    """One `apply` for blocks of `units` rows; when all are the same, a single call serves them."""
     if all(activation is activations[0] for activation in activations):
-        return activations[0]
-    blocks = [(each, np.s_[..., k * units : (k + 1) * units, :]) for k, each in enumerate(activations)]
-    return Activation(
-        "mixed",
-        lambda z, out: [each.apply(z[rows], out[rows]) for each, rows in blocks],
-        lambda z, y, out: [each.slope(z[rows], y[rows], out[rows]) for each, rows in blocks],
-    )
+        return activations[0].apply
+    blocks = [(each, slice(k * units, (k + 1) * units)) for k, each in enumerate(activations)]
+    return lambda z, out: [each.apply(z[rows], out[rows]) for each, rows in blocks]
 
 
 def parse_activations(setting: Any, gates: str) -> dict[str, Activation]:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+unwarned = np.errstate(all="ignore")
+"""A decorator: an overflow or a NaN is for the debugger to report, not for NumPy."""
+
 _HALF = np.dtype(np.float16)
 _CACHE_LINE = 64
 _COLUMNS_PER_PRODUCT = 512
@@ -62,6 +65,7 @@ def sum_of_outer_products(left: Array, right: Array, out: Array) -> None:
     out[...] = total
 
 
+@unwarned
 def norm(array: Array) -> float:
     """The Euclidean norm of all elements; finite whenever the true norm is."""
     flat = widened(array).ravel("K")

@@ -10,8 +10,7 @@
     dh_prev = W_h.T @ dz
     dW      = Σ dz @ [h_prev, x, 1].T
 
-The factors in brackets need only the forward pass. They are written into the results' slots for many steps at once,
-as is dh_above, and the loop completes each in place.
+The factors in brackets need only the forward pass, so they are worked out for a stretch of steps at once.
 """
 
 from collections.abc import Iterator
@@ -19,25 +18,24 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy import add, multiply
 
 from lstmdbg.model.arrays import Array, sum_of_outer_products, times
 from lstmdbg.model.network import Cell
 from lstmdbg.model.parameters import Parameters
-from lstmdbg.model.tape import CellTape
-
-_CACHED_ELEMENTS = 16384  # per tensor: a stretch of factors should still be in the cache when the loop gets to it
+from lstmdbg.model.tape import CellTape, Factors
 
 # The factors that an edit of a tensor zeroes. Edits of x, z and h are cut where their gradients are handed on.
 _FACTORS_CUT_BY = {
-    "f_gate": ("dz_f",),
-    "i_gate": ("dz_i",),
-    "g_gate": ("dz_g",),
-    "o_gate": ("dz_o",),
-    "c_keep": ("dz_f", "dc_prev"),
-    "c_write": ("dz_i", "dz_g"),
-    "c": ("dz_f", "dz_i", "dz_g", "dc_prev"),
-    "c_act": ("dc",),
-    "h_cell": ("dz_o", "dc"),
+    "f_gate": ("to_f",),
+    "i_gate": ("to_i",),
+    "g_gate": ("to_g",),
+    "o_gate": ("to_o",),
+    "c_keep": ("to_f", "to_c_prev"),
+    "c_write": ("to_i", "to_g"),
+    "c": ("to_f", "to_i", "to_g", "to_c_prev"),
+    "c_act": ("to_c",),
+    "h_cell": ("to_o", "to_c"),
 }
 
 
@@ -54,8 +52,9 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
     unproject = None if projection is None else times(projection.T, tape.batch)
     frames = chain.from_iterable(_prepared_stretches(tape))
 
-    for step, dh_next, dh, dh_cell, dc_next, dc, dz, dz_o, dz_f, dz_i, dz_g, dc_prev, dhx in frames:
-        dh += dh_next
+    for step, dh_next, dh, dh_cell, dc_next, dc, dz, dz_o, dz_f, dz_i, dz_g, dc_prev, dhx, factors in frames:
+        to_c, to_o, to_f, to_i, to_g, to_c_prev = factors
+        add(dh, dh_next, dh)  # the slot starts with dh_above
         yield "dh"
         if edited:
             dh = tape.past_edits("h", dh, step)
@@ -65,9 +64,9 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
             unproject(dh, dh_cell)
             yield "dh_cell"
 
-        dz_o *= dh_cell
-        dc *= dh_cell
-        dc += dc_next
+        multiply(dh_cell, to_o, dz_o)
+        multiply(dh_cell, to_c, dc)
+        add(dc, dc_next, dc)
         if peepholes is None:
             yield "dc"
             yield "dz_o"
@@ -76,16 +75,16 @@ def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Arra
             dc += peepholes[2, :, None] * tape.past_edits("z_peep", dz_o, step)
             yield "dc"
 
-        dz_f *= dc
+        multiply(dc, to_f, dz_f)
         yield "dz_f"
-        dz_i *= dc
+        multiply(dc, to_i, dz_i)
         yield "dz_i"
-        dz_g *= dc
+        multiply(dc, to_g, dz_g)
         yield "dz_g"
         if edited:
             dz = dz_past_edits(tape, step)
 
-        dc_prev *= dc
+        multiply(dc, to_c_prev, dc_prev)
         if peepholes is not None:
             _, through_f, through_i, _ = dz.reshape(4, *dc.shape)
             dc_prev += peepholes[0, :, None] * through_f + peepholes[1, :, None] * through_i
@@ -108,39 +107,38 @@ def weight_gradients(tape: CellTape, gradients: Parameters, lane: int) -> None:
         gradients["peepholes", lane][...] = [np.einsum("tub,tub->u", *pair) for pair in pairs]
 
 
-def _prepared_stretches(tape: CellTape) -> Iterator[Iterator[tuple[Any, ...]]]:
-    stretch = max(1, _CACHED_ELEMENTS // (tape.cell.hidden * tape.batch))
-    for stop in range(tape.steps, 0, -stretch):
-        steps = slice(max(0, stop - stretch), stop)
-        _write_factors(tape, steps)
-        yield reversed(tape.backward_frames[steps])
+def _prepared_stretches(tape: CellTape) -> Iterator[list[tuple[Any, ...]]]:
+    for steps, factors, frames in tape.backward_stretches:
+        _write_factors(tape, steps, factors)
+        yield frames
 
 
-def _write_factors(tape: CellTape, steps: slice) -> None:
-    activations, ofi = tape.cell.activations, np.s_[steps, : 3 * tape.cell.hidden]
-    dz_o, dz_f, dz_i, dz_g, dc = tape.dz_o[steps], tape.dz_f[steps], tape.dz_i[steps], tape.dz_g[steps], tape.dc[steps]
-    g, o, c_act = tape.g_gate[steps], tape.o_gate[steps], tape.c_act[steps]
+def _write_factors(tape: CellTape, steps: slice, factors: Factors) -> None:
+    to_c, to_o, to_f, to_i, to_g, to_c_prev = factors
+    activations, c_act = tape.cell.activations, tape.c_act[steps]
+    # Gaps between the steps slow arithmetic far more than they slow a copy.
+    o, i, g = tape.o_gate[steps].copy(), tape.i_gate[steps].copy(), tape.g_gate[steps].copy()
+    to_c_prev[...] = tape.f_gate[steps]
 
-    tape.gate_activation.slope(tape.z[ofi], tape.gates[ofi], tape.dz[ofi])
-    if tape.cell.peepholes is not None:
-        activations["o"].slope(tape.z_peep[steps], o, dz_o)
-    activations["g"].slope(tape.z_g[steps], g, dz_g)
-    activations["c"].slope(tape.c[steps], c_act, dc)
-    dc *= o
-    dz_o *= c_act
-    dz_f *= tape.c_prev[steps]
-    dz_i *= g
-    dz_g *= tape.i_gate[steps]
-    tape.dc_prev[steps] = tape.f_gate[steps]
+    activations["c"].slope(tape.c[steps], c_act, to_c)
+    activations["o"].slope(tape.z_peep[steps], o, to_o)
+    activations["f"].slope(tape.z_f[steps], to_c_prev, to_f)
+    activations["i"].slope(tape.z_i[steps], i, to_i)
+    activations["g"].slope(tape.z_g[steps], g, to_g)
+    to_c *= o
+    to_o *= c_act
+    to_f *= tape.c_prev[steps]
+    to_i *= g
+    to_g *= i
 
-    padded = ~tape.mask[steps, None] if tape.has_padding else None
     for name, elements in tape.edited.items():
         for factor in _FACTORS_CUT_BY.get(name, ()):
-            getattr(tape, factor)[steps][elements[steps]] = 0
-    if padded is not None:  # a padded step hands its state on untouched
-        np.copyto(tape.dz[steps], 0, where=padded)
-        np.copyto(dc, 0, where=padded)
-        np.copyto(tape.dc_prev[steps], tape.past_edits("c", np.ones((), dc.dtype), steps), where=padded)
+            getattr(factors, factor)[elements[steps]] = 0
+    if tape.has_padding:  # a padded step hands its state on untouched
+        padded = ~tape.mask[steps, None]
+        for factor in to_c, to_o, to_f, to_i, to_g:
+            np.copyto(factor, 0, where=padded)
+        np.copyto(to_c_prev, tape.past_edits("c", np.ones((), to_c.dtype), steps), where=padded)
 
 
 def dz_past_edits(tape: CellTape, steps: int | slice) -> Array:

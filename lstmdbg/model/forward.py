@@ -29,7 +29,7 @@ def forward_ops(cell: Cell) -> tuple[str, ...]:
 
 def forward(tape: CellTape, W: Array, peepholes: Array | None, projection: Array | None) -> Iterator[str]:
     activations, padding = tape.cell.activations, tape.padding
-    sigmoid, tanh_g, tanh_c = tape.gate_activation.apply, activations["g"].apply, activations["c"].apply
+    sigmoid, tanh_g, tanh_c = tape.activate_gates, activations["g"].apply, activations["c"].apply
     W_times = times(W, tape.batch)
     project = None if projection is None else times(projection, tape.batch)
 

@@ -1,6 +1,5 @@
 """One iteration: the passes chained into a single stream of ops, run as far as asked."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lstmdbg.model import optimizers
-from lstmdbg.model.arrays import Array, norm
+from lstmdbg.model.arrays import Array, norm, unwarned
 from lstmdbg.model.backward import backward, weight_gradients
 from lstmdbg.model.forward import forward
 from lstmdbg.model.head import Head
@@ -58,21 +57,20 @@ class Iteration:
         self.done = START
         self.moments = state.moments  # after the update, the new ones
         self.carried = state.carried if training.stateful else ()
-        self._pending = deque(sorted(overrides, key=itemgetter(0)))
+        self._pending = sorted(overrides, key=itemgetter(0))[::-1] if overrides else []
         self._ops = chain.from_iterable(self._passes())
-        with np.errstate(all="ignore"):
-            self._load()
+        self._load()
         if overrides:
             self.advance(START)
 
+    @unwarned
     def advance(self, index: int) -> None:
         """Run up to and including the op at `index`."""
-        with np.errstate(all="ignore"):
-            while self._pending and self._pending[0].after <= index:
-                override = self._pending.popleft()
-                self._pull(override.after)
-                override.apply(self)
-            self._pull(index)
+        while self._pending and self._pending[-1].after <= index:
+            override = self._pending.pop()
+            self._pull(override.after)
+            override.apply(self)
+        self._pull(index)
 
     def finish(self) -> State:
         """Run to the end, and return what the next iteration starts from."""
@@ -87,8 +85,7 @@ class Iteration:
     @cached_property
     def grad_norm(self) -> float:
         """Before clipping. It must not be read until the last dW is there."""
-        with np.errstate(all="ignore"):
-            return norm(self.gradients.flat)
+        return norm(self.gradients.flat)
 
     def sample(self, row: int) -> int:
         """The index in the data of a row of this batch."""
@@ -101,6 +98,7 @@ class Iteration:
             if index == self.schedule.last:  # the generators refer back to this object, and would keep its arrays alive
                 del self._ops
 
+    @unwarned
     def _load(self) -> None:
         dataset = self.dataset
         if dataset.y is not None:

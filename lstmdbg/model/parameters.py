@@ -44,10 +44,13 @@ class Parameters:
     def __init__(self, layout: Layout, flat: Array) -> None:
         self.layout = layout
         self.flat = flat
+        self._views: dict[Key, Array] = {}
 
     def __getitem__(self, key: Key) -> Array:
-        span, shape = self.layout.blocks[key]
-        return self.flat[span].reshape(shape)
+        if key not in self._views:
+            span, shape = self.layout.blocks[key]
+            self._views[key] = self.flat[span].reshape(shape)
+        return self._views[key]
 
     def get(self, name: str, lane: int = 0) -> Array | None:
         return self[name, lane] if (name, lane) in self.layout.blocks else None

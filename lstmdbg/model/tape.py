@@ -5,7 +5,8 @@ cell runs them: step 0 of a reverse cell is the last `t`.
 """
 
 from functools import cached_property
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,18 @@ from lstmdbg.model.network import Cell, Network
 from lstmdbg.model.parameters import STORED_GATES, gate_rows
 
 _VIEW_BYTES_PER_FRAME = 4000
+_CACHED_ELEMENTS = 16384  # per factor: a stretch of them should still be in the cache when the loop gets to it
+
+
+class Factors(NamedTuple):
+    """What turns dh into dc and dz_o, and dc into the others: the brackets of the backward pass."""
+
+    to_c: Array
+    to_o: Array
+    to_f: Array
+    to_i: Array
+    to_g: Array
+    to_c_prev: Array
 
 
 def cell_tape_bytes(inputs: int, hidden: int, steps: int, batch: int, itemsize: int) -> int:
@@ -29,7 +42,7 @@ class CellTape:
 
         hidden, outputs, width = cell.hidden, cell.outputs, cell.W.shape[1]
         self.cell, self.steps, self.batch = cell, steps, batch
-        self.gate_activation = side_by_side([cell.activations[gate] for gate in "ofi"], hidden)
+        self.activate_gates = side_by_side([cell.activations[gate] for gate in "ofi"], hidden)
 
         # A step's h is the next step's h_prev: both are one slot of [h_prev, x, 1]. The same goes for c.
         hx, c = slots(width + len(cell.biases), extra=1), slots(hidden, extra=1)
@@ -89,10 +102,15 @@ class CellTape:
         return list(zip(range(self.steps), self.hx, self.z, *gates, *state, strict=True))
 
     @cached_property
-    def backward_frames(self) -> list[tuple[Any, ...]]:
+    def backward_stretches(self) -> list[tuple[slice, Factors, list[tuple[Any, ...]]]]:
+        """Runs of steps from last to first, each with its frames. All share one room for their factors."""
+        length = min(self.steps, max(1, _CACHED_ELEMENTS // self.dc[0].size))
+        room = aligned_zeros((len(Factors._fields), *self.dc[:length].shape), self.dc.dtype)
         state = self.dh_next, self.dh, self.dh_cell, self.dc_next, self.dc
         gates = self.dz, self.dz_o, self.dz_f, self.dz_i, self.dz_g
-        return list(zip(range(self.steps), *state, *gates, self.dc_prev, self.dhx, strict=True))
+        frames = list(zip(range(self.steps), *state, *gates, self.dc_prev, self.dhx, cycle(zip(*room, strict=True))))
+        stretches = [slice(start, start + length) for start in range(0, self.steps, length)]
+        return [(steps, Factors(*room[:, : len(frames[steps])]), frames[steps][::-1]) for steps in stretches[::-1]]
 
 
 class Tape:
