@@ -157,7 +157,7 @@ class OnTensors(OnExpression):
             marked = self._screen(frames).nonzero()[0]
         except (CannotLift, LstmdbgError, ArithmeticError, LookupError, TypeError, ValueError):
             return steps
-        return (marked + span.start).tolist()[:: steps.step]
+        return [span.start + step for step in marked.tolist()[:: steps.step]]
 
     def _find_sites(self, schedule: Schedule) -> list[tuple[Segment, str]]:
         sites = {}

@@ -38,7 +38,7 @@ def standard_row(run: Iteration) -> list[float]:
 
 
 def _sum_by_gate(values: Array) -> list[float]:
-    return values.reshape(4, -1).dot(_ones(len(values) // 4, values.dtype)).tolist()  # type: ignore[no-any-return]
+    return values.reshape(4, -1).dot(_ones(len(values) // 4, values.dtype)).tolist()
 
 
 @lru_cache(64)

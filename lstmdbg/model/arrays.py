@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Product: TypeAlias = Callable[[Array, Array], object]
+"""Given `(columns, out)`, it writes `matrix @ columns`."""
 
 unwarned = np.errstate(all="ignore")
 """A decorator: an overflow or a NaN is for the debugger to report, not for NumPy."""
@@ -33,13 +35,15 @@ def widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == _HALF else array
 
 
-def times(matrix: Array, batch: int) -> Callable[[Array, Array], object]:
-    """The function `(columns, out)` that writes `matrix @ columns`, for use at every step."""
+def times(matrix: Array, batch: int, room: Callable[[tuple[int, ...]], Array]) -> Product:
+    """For use at every step. `room` lends an aligned array of a shape, for as long as that use lasts."""
     if matrix.dtype == _HALF:
         wide = widened(matrix)
         return lambda columns, out: np.copyto(out, wide @ widened(columns))
     if batch == 1 and matrix.size < _CACHED_MATRIX:  # a vector's product is quicker column by column
-        return np.asfortranarray(matrix).dot
+        by_columns = room(matrix.shape[::-1]).T
+        by_columns[...] = matrix
+        return by_columns.dot
     matrix = np.ascontiguousarray(matrix)
     terms = matrix.size * batch
     blocks = 2 if terms <= 2 * _UNPACKED_TERMS else 4

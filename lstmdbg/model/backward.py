@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy import add, multiply
 
-from lstmdbg.model.arrays import Array, sum_of_outer_products, times
+from lstmdbg.model.arrays import Array, sum_of_outer_products
 from lstmdbg.model.network import Cell
 from lstmdbg.model.parameters import Parameters
 from lstmdbg.model.tape import CellTape, Factors
@@ -48,8 +48,8 @@ def backward_ops(cell: Cell) -> tuple[str, ...]:
 
 def backward(tape: CellTape, W: Array, peepholes: Array | None, projection: Array | None) -> Iterator[str]:
     padding, edited = tape.padding, tape.edited
-    W_transposed_times = times(W[:, : tape.dhx.shape[1]].T, tape.batch)
-    unproject = None if projection is None else times(projection.T, tape.batch)
+    W_transposed_times = tape.times(W[:, : tape.dhx.shape[1]].T)
+    unproject = None if projection is None else tape.times(projection.T)
     frames = chain.from_iterable(_prepared_stretches(tape))
 
     for step, dh_next, dh, dh_cell, dc_next, dc, dz, dz_o, dz_f, dz_i, dz_g, dc_prev, dhx, factors in frames:
@@ -136,8 +136,8 @@ def _write_factors(tape: CellTape, steps: slice, factors: Factors) -> None:
             getattr(factors, factor)[elements[steps]] = 0
     if tape.has_padding:  # a padded step hands its state on untouched
         padded = ~tape.mask[steps, None]
-        for factor in to_c, to_o, to_f, to_i, to_g:
-            np.copyto(factor, 0, where=padded)
+        for through_cell in to_c, to_o, to_f, to_i, to_g:
+            np.copyto(through_cell, 0, where=padded)
         np.copyto(to_c_prev, tape.past_edits("c", np.ones((), to_c.dtype), steps), where=padded)
 
 

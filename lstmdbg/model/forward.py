@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy import add, multiply
 
-from lstmdbg.model.arrays import Array, times
+from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Cell
 from lstmdbg.model.tape import CellTape
 
@@ -30,8 +30,8 @@ def forward_ops(cell: Cell) -> tuple[str, ...]:
 def forward(tape: CellTape, W: Array, peepholes: Array | None, projection: Array | None) -> Iterator[str]:
     activations, padding = tape.cell.activations, tape.padding
     sigmoid, tanh_g, tanh_c = tape.activate_gates, activations["g"].apply, activations["c"].apply
-    W_times = times(W, tape.batch)
-    project = None if projection is None else times(projection, tape.batch)
+    W_times = tape.times(W)
+    project = None if projection is None else tape.times(projection)
 
     for step, hx, z, z_ofi, z_g, ofi, f, i, g, o, c_prev, c_keep, c_write, c, c_act, h in tape.forward_frames:
         yield "x"

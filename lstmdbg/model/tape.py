@@ -4,14 +4,14 @@ A cell's arrays are `(step, units, batch)`, so that each gate of a frame is cont
 cell runs them: step 0 of a reverse cell is the last `t`.
 """
 
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lstmdbg.model.activations import side_by_side
-from lstmdbg.model.arrays import Array, aligned_zeros
+from lstmdbg.model.arrays import Array, Product, aligned_zeros, times
 from lstmdbg.model.network import Cell, Network
 from lstmdbg.model.parameters import STORED_GATES, gate_rows
 
@@ -68,6 +68,7 @@ class CellTape:
         self.dh_prev, self.dh_next = dhx[:-1, :outputs], dhx[1:, :outputs]
         self.dc_prev, self.dc_next = dc[:-1], dc[1:]
 
+        self._room = cache(partial(aligned_zeros, dtype=dtype))
         self.mask: Array = np.ones((steps, batch), bool)
         self.padding: list[Array | None] = [None] * steps  # for each step, the padded samples if there are any
         self.has_padding = False
@@ -75,6 +76,10 @@ class CellTape:
 
     def _by_gate(self, stacked: Array) -> list[Array]:
         return [stacked[:, gate_rows(gate, self.cell.hidden)] for gate in STORED_GATES]
+
+    def times(self, matrix: Array) -> Product:
+        """The matrices that one pass uses all differ in shape, so each has a room to itself."""
+        return times(matrix, self.batch, self._room)
 
     def in_time(self, array: Array) -> Array:
         """Turn step order into time order, or back."""

@@ -53,8 +53,19 @@ def lift(node: ast.expr) -> Callable[[Frames], Array]:
     """The screen for a condition. It may raise anything, which means: test frame by frame."""
     if any(map(syntax.travel_name, ast.walk(node))) or not (whole := _term(node)).lifted:
         raise CannotLift
-    test = _truth(whole)
-    return lambda frames: reduce(np.logical_or, [test.evaluate(frames), *frames.near_ties])
+    test = _truth(_against_wider_limit(node) or whole).evaluate
+    return lambda frames: reduce(np.logical_or, [test(frames), *frames.near_ties])
+
+
+def _against_wider_limit(node: ast.expr) -> _Term | None:
+    """The commonest condition, as `f_gate.mean() < 0.1`, takes in its near ties by moving the limit."""
+    match node:
+        case ast.Compare(left, [ast.Lt() | ast.Gt() as relation], [ast.Constant(int(limit) | float(limit))]):
+            if not (side := _term(left)).exact:
+                way, compare = (1, np.less_equal) if isinstance(relation, ast.Lt) else (-1, np.greater_equal)
+                margin = way * abs(limit)
+                return _Term(lambda frames: compare(side.evaluate(frames), limit + margin * frames.tolerance), True)
+    return None
 
 
 def _term(node: ast.expr) -> _Term:

@@ -18,10 +18,10 @@ from lstmdbg.model.tape import CellTape
 
 _CACHED = (
     "hx",
-    "z",
+    "z_f",
+    "z_i",
     "z_g",
     "z_peep",
-    "gates",
     "f_gate",
     "i_gate",
     "g_gate",
