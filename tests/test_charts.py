@@ -33,7 +33,7 @@ def test_scales():
 
 
 def test_short_numbers():
-    values = [0, 0.5, -0.000123, 1740.2, 3.14e-9, 2e12, np.nan, -np.inf]
+    values = [-0.0, 0.5, -0.000123, 1740.2, 3.14e-9, 2e12, np.nan, -np.inf]
     assert list(map(short, values)) == ["0", "0.5", "-1.2e-4", "1740", "3.1e-9", "2e12", "nan", "-inf"]
 
 
@@ -119,6 +119,14 @@ def test_plot_overlays_branches():
     result = dbg.run("plot")
     assert result.labels == ["loss, branch 1", "branch 0"]
     np.testing.assert_array_equal(result.values, dbg.eval("history(loss)"))
+
+
+def test_a_branch_that_exploded_does_not_flatten_the_one_that_learns():
+    dbg = debugger("continue", "goto iteration=0", "set clip = 1", "continue", lr=1, iterations=90)
+    assert f"≥{short(1000 * dbg.eval('history(loss).max()'))} ┤" in str(dbg.run("plot"))
+    dbg.run("switch 0")
+    dbg.run("goto iteration=89 op=update")
+    assert f"\n{short(dbg.eval('history(loss).max()'))} ┤" in str(dbg.run("plot"))
 
 
 @pytest.mark.parametrize(

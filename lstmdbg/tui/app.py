@@ -45,7 +45,9 @@ class DebuggerApp(Desk):
         if scenario:
             self.narration = Narration(self.scene, scenario, opened, self.runner.submit)
         self._return_to: Panel | None = None  # the panel whose key put a command on the line
-        self.transcript.write(Group(*notices, notes(shell.session.problem)), in_full=False)
+        self.transcript.write(
+            Group(*notices, notes(shell.session.problem)), in_full=not (scenario or self.scene.is_demo)
+        )
         self.scene.prepare()
         self.scene.catch_up()
         self.scene.show_stop()
@@ -53,7 +55,7 @@ class DebuggerApp(Desk):
         Journal(shell)
 
     def on_mount(self) -> None:
-        self._progress = self.set_interval(_PROGRESS_SECONDS, self._tick, pause=True)
+        self._progress = self.set_interval(_PROGRESS_SECONDS, self.action_redraw, pause=True)
         if self.narration and self._through_line is not None:
             self.call_after_refresh(self.narration.run_through, self._through_line)
         elif self.narration:
@@ -97,17 +99,17 @@ class DebuggerApp(Desk):
         self.runner.stop()
         self.action_run(text, quiet=True)
 
-    def _slow(self) -> None:
-        self.transcript.fold()
-        self._progress.reset()
+    def action_redraw(self) -> None:
+        self.transcript.pending = self.runner.lines
+        super().action_redraw()
 
-    def _tick(self) -> None:
-        self.training_long = self.scene.busy and self.shell.control.loss is not None
-        self.action_redraw()
+    def _slow(self) -> None:
+        self.transcript.show_end()  # it keeps its size: the views could not be drawn again now
+        self._progress.reset()
 
     def _done(self, job: Job, result: Result) -> None:
         self._progress.pause()
-        self.training_long, reason = False, result.data.get("reason")
+        reason = result.data.get("reason")
         if self.shell.quitting:
             self.exit()
             return

@@ -13,10 +13,9 @@ from textual.widgets import Input
 from lstmdbg.commands.completion import Suggestion, complete
 from lstmdbg.commands.highlighting import tokens
 from lstmdbg.commands.line_history import past_lines, remember_line
-from lstmdbg.tui.look import ACCENT, LIT
-from lstmdbg.tui.panels.bars import on_bar
-from lstmdbg.tui.panels.panel import Panel, scrolled
+from lstmdbg.tui.panels.panel import Panel, on_bar, scrolled
 from lstmdbg.tui.scene import Scene
+from lstmdbg.tui.theme import ACCENT, LIT
 from lstmdbg.views.charts.rows import Row, Span, fitted
 from lstmdbg.views.text import FAINT, one_line
 

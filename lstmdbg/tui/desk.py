@@ -9,9 +9,9 @@ from textual.app import App, ComposeResult
 from textual.geometry import Region
 from textual.widget import Widget
 
-from lstmdbg.tui import layout, look
+from lstmdbg.tui import layout, theme
 from lstmdbg.tui.command_line import PROMPT, CommandLine, Menu
-from lstmdbg.tui.panels import bars, cell, grids, hist, lists, plots, tensor_list, text, timeline
+from lstmdbg.tui.panels import breaks, cell, findings, grids, hist, plots, status, tensor_list, text, timeline
 from lstmdbg.tui.panels.panel import Panel
 from lstmdbg.tui.panels.transcript import Transcript
 from lstmdbg.tui.replay import Narration
@@ -21,20 +21,20 @@ _PANELS: dict[str, type[Panel]] = {  # in the order that Tab goes through them
     "heat": grids.Heat,
     "hist": hist.Hist,
     "table": grids.Table,
-    "text": text.Text,
+    "text": text.ColouredText,
     "gates": plots.Gates,
-    "doctor": lists.Doctor,
+    "doctor": findings.Findings,
     "tensors": tensor_list.TensorList,
     "predict": plots.Predict,
     "flow": plots.Flow,
-    "breaks": lists.Breaks,
+    "breaks": breaks.Breaks,
     "loss": plots.Loss,
     "cell": cell.Cell,
     "caption": cell.Caption,
-    "header": bars.Header,
+    "header": status.Header,
     "timeline": timeline.Timeline,
-    "prompt": bars.Prompt,
-    "footer": bars.Footer,
+    "prompt": status.Prompt,
+    "footer": status.Footer,
 }
 _MENU_ROWS = 8
 
@@ -51,18 +51,15 @@ class Desk(App[None]):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
-        self.ansi_theme_dark, self.ansi_theme_light = look.DARK_ANSI, look.LIGHT_ANSI
-        self.register_theme(look.DARK)
-        self.register_theme(look.LIGHT)
+        self.ansi_theme_dark, self.ansi_theme_light = theme.DARK_ANSI, theme.LIGHT_ANSI
+        self.register_theme(theme.DARK)
+        self.register_theme(theme.LIGHT)
         self.theme = "ansi-dark" if self.no_color else "dark"
         scene.ink = "none" if self.no_color else "dark"
         self.scene, self.tab = scene, "cell"
-        self.training_long = False  # the loss then takes the place of views that stand still
-        self.transcript, self.tabs, self._menu = (
-            Transcript("transcript", scene),
-            bars.Tabs("tabs", scene),
-            Menu("menu", scene),
-        )
+        self.transcript = Transcript("transcript", scene)
+        self.tabs = status.Tabs("tabs", scene)
+        self._menu = Menu("menu", scene)
         self.command_line = CommandLine(scene, self._menu)
         self.narration: Narration | None = None
         self.panels = {name: kind(name, scene) for name, kind in _PANELS.items()}
@@ -115,10 +112,10 @@ class Desk(App[None]):
         narration = min(self.narration.wanted(width), height // 2) if self.narration else 0
         arrange = partial(layout.arrange, width, height, narration=narration, trains=engine.has_backward)
         places = arrange(tab, 0)
-        if self.training_long and "loss" not in places:
-            self.tabs.current = tab = "loss"
         if "transcript" in places:
             places = arrange(tab, self.transcript.wanted(places["transcript"].width))
+        if self.scene.is_training and "loss" not in places:  # the other views stand still
+            self.tabs.current, places = "loss", arrange("loss", 0)
         if (rows := min(len(self._menu.choices), _MENU_ROWS, height - 2)) > 0:
             places["menu"] = Region(0, height - 2 - rows, min(width, 100), rows)
         return places

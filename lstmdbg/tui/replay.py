@@ -14,11 +14,10 @@ from lstmdbg.commands.scenario_file import Scenario
 from lstmdbg.commands.script import run_step
 from lstmdbg.commands.shell import Shell
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.tui.look import KEY
-from lstmdbg.tui.panels.bars import on_bar
-from lstmdbg.tui.panels.panel import Panel, paragraph
+from lstmdbg.tui.panels.panel import Panel, on_bar, paragraph
 from lstmdbg.tui.runner import Job
 from lstmdbg.tui.scene import Scene
+from lstmdbg.tui.theme import KEY
 from lstmdbg.views.charts.rows import Row, Span, fitted
 from lstmdbg.views.text import FAINT
 

@@ -33,6 +33,11 @@ class Runner:
         self.current: Job | None = None
         self.waiting: deque[Job] = deque()
 
+    @property
+    def lines(self) -> tuple[str, ...]:
+        """The running command, and those typed ahead."""
+        return tuple(job.line for job in (self.current, *self.waiting) if job) if self.current else ()
+
     def submit(self, job: Job) -> None:
         self.waiting.append(job)
         self._start_next()

@@ -1,6 +1,7 @@
 """What the panels draw from: the debugger's state, and what the user has picked to look at."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from lstmdbg.commands.shell import Shell
@@ -8,8 +9,11 @@ from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.view import NotComputed, View
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.arrays import Array
+from lstmdbg.model.ops import Op
 from lstmdbg.model.tensors import TENSORS
+from lstmdbg.views.charts.recorded import finished
 from lstmdbg.views.charts.rows import Ink
+from lstmdbg.views.position import ops_of
 from lstmdbg.views.text import in_brief, one_line
 
 T = TypeVar("T")
@@ -78,6 +82,22 @@ class Scene:
         return self.view.at(layer=layer, direction=direction)
 
     @property
+    def ops(self) -> dict[str, Op]:
+        return self.remembered(("ops", self.view.place.lane), partial(ops_of, self.view))
+
+    @property
+    def under_way(self) -> int:
+        """The iteration to which a running command has taken this branch; 0 if it works on something else."""
+        progress = self.shell.control.progress if self.busy else None
+        if progress and progress.activity == "replaying":  # it counts from a keyframe, at the frontier or before it
+            return min(self.view.timeline.length, finished(self.session.branch) + progress.done)
+        return progress.done if progress and progress.activity == "running" else 0
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self.under_way) and self.view.engine.trains
+
+    @property
     def moment(self) -> Hashable:
         """Within one, a value that has been computed stays as it is."""
         view = self.view
@@ -90,6 +110,10 @@ class Scene:
                 self._memo.clear()
             self._memo[key] = compute()
         return self._memo[key]
+
+    @property
+    def is_demo(self) -> bool:
+        return self.shell.inputs.settings.keys() <= {"hidden", "seed"}
 
     def as_text(self, ids: Array) -> list[str]:
         vocabulary = self.view.engine.dataset.vocabulary

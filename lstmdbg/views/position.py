@@ -8,7 +8,7 @@ from lstmdbg.debugger.breakpoints import Stop
 from lstmdbg.debugger.records import STANDARD
 from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
 from lstmdbg.debugger.view import View
-from lstmdbg.model.ops import describe_ops
+from lstmdbg.model.ops import Op, describe_ops
 from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.views.text import BAD, FAINT, NAME, WARN, grid, in_brief, line, number, plain
@@ -28,6 +28,10 @@ def position_text(timeline: Timeline, position: Position) -> str:
     return ", ".join([*parts, *[f"t={place.t}"] * per_frame, f"op {place.op}"])
 
 
+def ops_of(view: View) -> dict[str, Op]:
+    return describe_ops(view.engine.network, view.place.lane, view.timeline.training(view.position.iteration))
+
+
 def equation(op: str, formula: str) -> Text:
     return line((op, NAME), " = " if op in TENSORS else ": ", formula)
 
@@ -37,13 +41,10 @@ def cursor_line(view: View) -> Text:
     where, op = position_text(view.timeline, view.position), view.place.op
     if op == "start":
         return line((where, "bold"), ("  nothing has run yet", FAINT))
-    formula = describe_ops(view.engine.network, view.place.lane, view.timeline.training(view.position.iteration))[
-        op
-    ].formula
     shown = {"clip": "grad_norm", "update": "loss"}.get(op, op)
     label = "" if shown == op else f"{shown} "
     result = f"  → {label}{in_brief(view.tensor(shown))}" if view.has(shown) else ""
-    return line((where, "bold"), "\n  ", equation(op, formula), (result, FAINT))
+    return line((where, "bold"), "\n  ", equation(op, ops_of(view)[op].formula), (result, FAINT))
 
 
 def stop_lines(stop: Stop) -> list[Text]:
@@ -88,14 +89,13 @@ def birth_lines(birth: Birth) -> list[Text]:
 
 def listing(view: View) -> Group:
     """The equations of the cursor's phase."""
-    schedule, place = view.schedule, view.place
-    ops = describe_ops(view.engine.network, place.lane, view.timeline.training(view.position.iteration))
+    schedule, place, ops = view.schedule, view.place, ops_of(view)
     rows = []
     for segment in schedule.segments:
         if segment.phase == place.phase and (segment.lane == place.lane or segment.ops[0] in ("y_pred", "dy_pred")):
             for op in segment.ops:
                 here, done = op == place.op, segment.index_of(op, place.step) <= view.position.op
-                value = in_brief(view.tensor(op)) if done and op in TENSORS and view.has(op) else ""
+                value = in_brief(view.tensor(op), mean=False) if done and op in TENSORS and view.has(op) else ""
                 text = equation(op, ops[op].formula)
                 text.stylize("reverse" if here else "" if done else FAINT)
                 rows.append([plain("->" if here else "", WARN), text, plain(value, FAINT)])

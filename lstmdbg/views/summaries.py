@@ -73,9 +73,8 @@ def breakpoint_table(breakpoints: Breakpoints) -> RenderableType:
     rows = []
     for each in breakpoints:
         marks = ["disabled"] * (not each.enabled) + ["temporary"] * each.temporary
-        marks += [f"ignores {each.ignore} more"] * bool(each.ignore) + [f"does: {'; '.join(each.commands)}"] * bool(
-            each.commands
-        )
+        marks += [f"ignores {each.ignore} more"] * bool(each.ignore)
+        marks += [f"does: {'; '.join(each.commands)}"] * bool(each.commands)
         rows.append([str(each.number), each.condition.text, str(each.hits), ", ".join(marks)])
     return grid(rows, ["#", "condition", "hits", ""]) if rows else plain("No breakpoints.")
 

@@ -65,7 +65,7 @@ def in_full(value: Any) -> str:
     return str(value)
 
 
-def in_brief(value: Any) -> str:
+def in_brief(value: Any, mean: bool = True) -> str:
     """On one line."""
     if not isinstance(value, np.ndarray) or not value.ndim:
         return _nested(value)
@@ -80,7 +80,8 @@ def in_brief(value: Any) -> str:
             finite = finite[np.isfinite(finite)]
             total = finite.sum(dtype=float)
         if finite.size:
-            parts.append(f"min {number(finite.min())}  mean {number(total / finite.size)}  max {number(finite.max())}")
+            middle = f"  mean {number(total / finite.size)}" if mean else ""
+            parts.append(f"min {number(finite.min())}{middle}  max {number(finite.max())}")
     if finite.size < value.size:
         parts.append(f"{value.size - finite.size:,} not finite")
     return "  ".join(parts)

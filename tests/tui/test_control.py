@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -85,6 +86,7 @@ async def test_markup_and_escapes_stay_text():
 @pytest.mark.parametrize("key", ["escape", "ctrl+c", "f5"])
 async def test_a_long_continue_shows_progress_and_stops_on_a_key(key):
     async with opened(epochs=10_000) as user:
+        await user.run("help")
         await user.pilot.press("f5")
         await user.wait_for(lambda: "loss" in user.app.places and "━ loss" in user.panel("loss"))
         assert "of 5,000,000  loss" in user.panel("header")
@@ -92,6 +94,50 @@ async def test_a_long_continue_shows_progress_and_stops_on_a_key(key):
         assert "Interrupted." in user.panel("transcript")
         assert 0 < user.eval("iteration") < 4_999_999
         assert "cell" in user.app.places
+
+
+async def test_a_slow_command_and_those_typed_ahead_show_until_they_are_stopped():
+    async with opened(epochs=10_000) as user:
+        for line in ("doctor 4000000", "next"):
+            user.app.action_enter(line)
+        await user.wait_for(lambda: "examining" in user.panel("header") and "loss" in user.panel("header"))
+        assert [row.strip() for row in user.panel("transcript").splitlines()[-2:]] == ["… doctor 4000000", "… next"]
+        assert "cell" in user.app.places  # the doctor trains on the side, which adds nothing to the loss curve
+        await user.press("escape")
+        assert user.panel("transcript").split()[-4:] == ["›", "doctor", "4000000", "Interrupted."]
+        assert user.position == (0, 0, "start")
+
+
+async def test_a_stop_is_acknowledged_before_the_command_can_heed_it(monkeypatch):
+    released = threading.Event()
+
+    def deaf(shell, text):
+        released.wait(20)
+        shell.control.check()
+
+    monkeypatch.setitem(COMMANDS, "where", replace(COMMANDS["where"], run=deaf))
+    async with opened() as user:
+        user.app.action_enter("where")
+        await user.pilot.press("escape")
+        await user.wait_for(lambda: "stopping" in user.panel("header"))
+        released.set()
+        await user.settle()
+        assert "Interrupted." in user.panel("transcript")
+
+
+async def test_all_notes_on_your_own_data_show_at_the_start(tmp_path):
+    (tmp_path / "air.csv").write_text("day,wind,dust\n" + "Monday,1,2\nFriday,3,NA\n" * 30)
+    async with opened(data=str(tmp_path / "air.csv")) as user:
+        for _, note in user.app.shell.session.problem.notes:
+            assert note in " ".join(user.panel("transcript").split())
+
+
+async def test_wrapped_lines_hang_and_the_listing_needs_none():
+    async with opened() as user:
+        await user.run("echo " + "word " * 20)
+        assert user.panel("transcript").splitlines()[-1].startswith("  word word")
+        await user.run("step 3", "list")
+        assert "min 0.4557  max 0.539" in user.lines[user.find("->  f_gate")[1]]
 
 
 async def test_long_output_takes_the_room_and_gives_it_back():

@@ -26,11 +26,13 @@ async def test_the_cell_lights_the_op_and_explains_it():
         assert user.position == (0, 5, "dz_i")
 
 
-async def test_the_tensor_list_has_statistics_and_health():
-    async with opened() as user:
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+async def test_the_tensor_list_has_statistics_and_health(size):
+    async with opened(size) as user:
         await user.run("next", "set z_i = 50", "set g_gate[0, 1] = inf", "set z_f[0, 0] = 1e6")
-        await user.show("tensors")
-        await user.press("tab", "up", "up", "up", "up")
+        user.app.action_show("tensors", focus=True)
+        await user.settle()
+        await user.press("up", "up", "up", "up")
         listed = user.panel("tensors")
         assert re.search(r"i_gate +1×32 +1 +1 +1 sat 100%", listed)
         assert re.search(r"z_i .* edited", listed)
@@ -94,7 +96,7 @@ async def test_a_nan_in_the_data_is_pointed_at_without_colour(tmp_path, monkeypa
     (tmp_path / "air.csv").write_text("\n".join(["hour,[b]dust", *rows]))
     async with opened(data=str(tmp_path / "air.csv"), window=8, batch=1) as user:
         await user.press("f5")
-        assert "line 5, column [b]dust" in user.panel("transcript")
+        assert "line5,column[b]dust" in "".join(user.panel("transcript").split())
         await user.run("set x[0, 0] = 9")
         await user.show("heat")
         assert re.search(r"\[b]dust [·△▲]+N+ ", user.panel("heat"))

@@ -2,21 +2,18 @@
 
 import math
 import re
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
 from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import Position
-from lstmdbg.debugger.view import View
 from lstmdbg.model.arrays import Array, norm
-from lstmdbg.model.ops import Op, describe_ops
 from lstmdbg.model.schedule import Segment
 from lstmdbg.model.tensors import TENSORS
-from lstmdbg.tui.look import ACCENT, BAR, KEY, LIT
-from lstmdbg.tui.panels.bars import on_bar
 from lstmdbg.tui.panels.diagram import diagram
-from lstmdbg.tui.panels.panel import Panel, paragraph, scrolled
+from lstmdbg.tui.panels.panel import Panel, on_bar, paragraph, scrolled
+from lstmdbg.tui.theme import ACCENT, BAR, KEY, LIT
 from lstmdbg.views.charts.bars import bar
 from lstmdbg.views.charts.heat import cell_rows
 from lstmdbg.views.charts.rows import Row, Span, fitted, merged, short, spread, width_of
@@ -25,19 +22,13 @@ from lstmdbg.views.text import FAINT
 
 _LEVEL_WIDTH, _DIAGRAM_ROWS = 14, 8
 
-_described = lru_cache(16)(describe_ops)
-
-
-def ops_of(view: View) -> dict[str, Op]:
-    return _described(view.engine.network, view.place.lane, view.timeline.training(view.position.iteration))
-
 
 class Cell(Panel):
     _top = 0
 
     def draw(self, width: int, height: int) -> list[Row]:
         view, place = self.scene.view, self.scene.view.place
-        ops, segment = ops_of(view), view.schedule.segment_at(view.position.op)
+        ops, segment = self.scene.ops, view.schedule.segment_at(view.position.op)
         listed = self._listed(segment)
         operands = ops[place.op].inputs
         rows = []
@@ -70,7 +61,7 @@ class Cell(Panel):
         view = self.scene.view
         name = Span(op, FAINT if state == "ahead" else KEY if op in operands else ACCENT)
         row = [Span("▶ " if state == "now" else "  ", KEY), name, Span(" = " if op in TENSORS else ": ", FAINT)]
-        for word in re.split(r"(\w+)", ops_of(view)[op].formula):
+        for word in re.split(r"(\w+)", self.scene.ops[op].formula):
             row.append(Span(word, FAINT if state == "ahead" else KEY if state == "now" and word in operands else ""))
         levels = [] if state == "ahead" else self._level(op, width - width_of(row) - 1)
         go = "travel", f"goto {spelled(view.timeline, Position(view.position.iteration, index))}"
@@ -117,7 +108,7 @@ class Caption(Panel):
 
     def draw(self, width: int, height: int) -> list[Row]:
         view = self.scene.view
-        name, op = view.place.op, ops_of(view)[view.place.op]
+        name, op = view.place.op, self.scene.ops[view.place.op]
         words = op.words if name != "start" else "Nothing has run yet. An LSTM runs these ops at every time step."
         rows = paragraph(words, width - 1, "italic", " ")[: max(1, height - 1)]
         names = [each for each in (*op.inputs, name) if each in TENSORS and view.has(each)]

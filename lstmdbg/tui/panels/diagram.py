@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from lstmdbg.tui.look import LIT
+from lstmdbg.tui.theme import LIT
 from lstmdbg.views.charts.rows import Row, merged
 from lstmdbg.views.text import FAINT
 

@@ -4,10 +4,10 @@ import numpy as np
 from rich.cells import cell_len, set_cell_size
 from textual import events
 
-from lstmdbg.tui.look import KEY
 from lstmdbg.tui.panels.panel import scrolled
 from lstmdbg.tui.panels.tensor_view import TensorView
 from lstmdbg.tui.sheet import Block, Sheet
+from lstmdbg.tui.theme import KEY
 from lstmdbg.views.charts.heat import cell_rows, marks_legend, ruler
 from lstmdbg.views.charts.rows import Row, Span, merged, short, spread
 from lstmdbg.views.charts.scales import ABSENT, ALARM, EDITED, kind_of, scale_for

@@ -13,8 +13,8 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from lstmdbg.tui.look import ACCENT, KEY, LIT, Styles
 from lstmdbg.tui.scene import Scene
+from lstmdbg.tui.theme import ACCENT, BAR, KEY, LIT, Styles
 from lstmdbg.views.charts.rows import Action, Row, Span, fitted, spread
 from lstmdbg.views.text import BAD, FAINT, one_line
 
@@ -156,3 +156,7 @@ def paragraph(text: str, width: int, style: str = "", indent: str = "") -> list[
 def offer(label: str, text: str, action: Action) -> Row:
     """Something to press, type or click."""
     return [Span(" "), Span(label, KEY, action), Span(f"  {text}", "", action)]
+
+
+def on_bar(row: Row) -> Row:
+    return [Span(text, style if " on " in style else f"{style} {BAR}", action) for text, style, action in row]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from typing import ClassVar
 
 import numpy as np
 from rich.cells import cell_len, set_cell_size
@@ -10,24 +11,17 @@ from lstmdbg.debugger.records import standard_column
 from lstmdbg.debugger.view import View
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES
-from lstmdbg.tui.look import ACCENT, KEY
-from lstmdbg.tui.panels.panel import Panel, offer, paragraph
-from lstmdbg.tui.panels.tensor_view import Picker
+from lstmdbg.tui.panels.panel import Panel, offer
+from lstmdbg.tui.panels.picker import Picker
+from lstmdbg.tui.panels.placeholders import FINISH, NEXT, waiting
+from lstmdbg.tui.theme import ACCENT, KEY
 from lstmdbg.views.charts.lines import Series, line_plot
 from lstmdbg.views.charts.recorded import finished, overlaid, recorded
 from lstmdbg.views.charts.rows import Row, Span, width_of
-from lstmdbg.views.charts.scales import ALARM
+from lstmdbg.views.charts.scales import ALARM, saturated
 from lstmdbg.views.text import FAINT, GOOD
 
-_MARGIN = 0.05
 _FORWARD_ONLY = "Without targets the run is forward only: it has no loss and no gradients."
-
-
-def _waiting(text: str, width: int, *offers: Row) -> list[Row]:
-    return [[], *paragraph(text, width - 1, FAINT, " "), [], *offers]
-
-
-_FINISH = offer("F6", "finish the phase", ("move", "finish"))
 
 
 class Loss(Panel):
@@ -36,23 +30,17 @@ class Loss(Panel):
     def subject(self) -> Hashable:
         session = self.scene.session
         branches = tuple((branch.timeline, finished(branch)) for branch in session.branches)
-        grown = int(100 * math.log1p(self._under_way()))  # a long curve is drawn again when it has grown by 1%
+        grown = int(100 * math.log1p(self.scene.under_way))  # a long curve is drawn again when it has grown by 1%
         return branches, session.branch.number, self.scene.view.position.iteration, grown
-
-    def _under_way(self) -> int:
-        progress = self.scene.shell.control.progress if self.scene.busy else None
-        if progress and progress.activity == "replaying":  # it counts from a keyframe, at the frontier or before it
-            return min(self.scene.view.timeline.length, finished(self.scene.session.branch) + progress.done)
-        return progress.done if progress and progress.activity == "running" else 0
 
     def draw(self, width: int, height: int) -> list[Row]:
         title, view = self.title("Loss", width), self.scene.view
         if not view.engine.has_backward:
-            return [title, *_waiting(_FORWARD_ONLY, width)]
-        series = overlaid(self.scene.session, 0, "loss", self._under_way())
+            return [title, *waiting(_FORWARD_ONLY, width)]
+        series = overlaid(self.scene.session, 0, "loss", self.scene.under_way)
         if not any(len(each.y) for each in series):
             train = offer("F5", "train; Esc stops", ("move", "continue"))
-            return [title, *_waiting("The curve starts when the first iteration ends.", width, train)]
+            return [title, *waiting("The curve starts when the first iteration ends.", width, train)]
         cursor = None if self.scene.busy else view.position.iteration
         return [title, *line_plot(series, "iteration", width, height - 1, self.scene.ink, cursor=cursor)]
 
@@ -91,7 +79,7 @@ class Predict(Picker):
             return [title, *self._as_text(series[-1].y, series[0].y if "y_pred" in arrays else None, width, height)]
         if "y_pred" not in arrays:
             if not series:
-                return [title, *_waiting("The prediction comes at the end of the forward pass.", width, _FINISH)]
+                return [title, *waiting("The prediction comes at the end of the forward pass.", width, FINISH)]
             series.insert(0, Series("prediction (not yet)", np.zeros(0)))
         return [title, *line_plot(series, "t" if over_time else "sample", width, height - 1, self.scene.ink, log=False)]
 
@@ -111,73 +99,65 @@ class Predict(Picker):
         return rows
 
 
-class Flow(Picker):
+class OverSteps(Picker):
+    """Tensors of the picked sample, over the steps at which the last of them is computed."""
+
+    last: ClassVar[str]
+
     def subject(self) -> Hashable:
         view = self.scene.picked
-        return self.scene.moment, view.place.lane, self.scene.sample, view.computed_times("dc")
+        return self.scene.moment, view.place.lane, self.scene.sample, view.computed_times(self.last)
+
+    def values(self, view: View, name: str, times: range) -> Array:
+        skipped = times.start - view.computed_times(name).start
+        return view.sequence(name)[self.scene.sample, skipped : skipped + len(times)]
+
+
+class Flow(OverSteps):
+    last = "dc"
 
     def draw(self, width: int, height: int) -> list[Row]:
         view = self.scene.picked
-        title, times = (
-            self.title("Gradient flow", width, self.scene.where(view), [Span("explain", KEY, ("run", "flow"))]),
-            view.computed_times("dc"),
-        )
+        title = self.title("Gradient flow", width, self.scene.where(view), [Span("explain", KEY, ("run", "flow"))])
         if not view.engine.has_backward:
-            return [title, *_waiting(_FORWARD_ONLY, width, offer("flow", "seeds a gradient", ("run", "flow")))]
-        if not times:
+            return [title, *waiting(_FORWARD_ONLY, width, offer("flow", "seeds a gradient", ("run", "flow")))]
+        if not (times := view.computed_times(self.last)):
             text = "The size of dc and dh at each step appears here as the backward pass runs."
-            return [title, *_waiting(text, width, _FINISH)]
-        series = [Series(f"|{name}|", self._sizes(view, name, times), np.array(times)) for name in ("dc", "dh")]
+            return [title, *waiting(text, width, FINISH)]
+        series = []
+        for name in ("dc", "dh"):
+            sizes = np.abs(self.values(view, name, times), dtype=float)
+            norms = np.hypot.reduce(sizes, axis=1)  # squares of a vanished gradient would underflow
+            series.append(Series(f"|{name}|", norms, np.array(times)))
         steps = 0, view.schedule.steps - 1
         return [title, *line_plot(series, "t", width, height - 1, self.scene.ink, log=True, x_range=steps)]
 
-    def _sizes(self, view: View, name: str, times: range) -> Array:
-        skipped = times.start - view.computed_times(name).start
-        values = view.sequence(name)[self.scene.sample, skipped : skipped + len(times)].astype(float)
-        return np.hypot.reduce(np.abs(values), axis=1)  # squares of a vanished gradient would underflow
 
-
-class Gates(Picker):
+class Gates(OverSteps):
     """How many gate values are stuck at an end of their range, where no gradient passes."""
 
-    def subject(self) -> Hashable:
-        view = self.scene.picked
-        return self.scene.moment, view.place.lane, self.scene.sample, view.computed_times("o_gate")
+    last = "o_gate"
 
     def draw(self, width: int, height: int) -> list[Row]:
         view = self.scene.picked
         key = [Span("▓ low ", "blue"), Span("░ free ", FAINT), Span("█ high", "yellow")]
         title = self.title("Gate saturation", width, self.scene.where(view), key)
-        if not (times := view.computed_times("o_gate")):
-            step = offer("F7", "run one time step", ("move", "next"))
-            return [title, *_waiting("No gate is computed yet in this iteration.", width, step)]
+        if not (times := view.computed_times(self.last)):
+            return [title, *waiting("No gate is computed yet in this iteration.", width, NEXT)]
         rows, series = [title], []
-        for gate in GATES:
-            name = f"{gate}_gate"
-            skipped = times.start - view.computed_times(name).start
-            values = view.sequence(name)[self.scene.sample, skipped : skipped + len(times)]
-            low, high = values < _MARGIN - (gate == "g"), values > 1 - _MARGIN
+        for name in (f"{gate}_gate" for gate in GATES):
+            values = self.values(view, name, times)
+            low, high = saturated(name, values)
             rows.append(_stacked(name, float(low.mean()), float(high.mean()), float(np.isnan(values).mean()), width))
             stuck = np.where(np.isnan(values).any(axis=1), np.nan, 100 * (low | high).mean(axis=1))
             series.append(Series(name, stuck, np.array(times)))
-        room, ink = height - len(rows), self.scene.ink
+        room, ink, steps = height - len(rows), self.scene.ink, (0, view.schedule.steps - 1)
         means = self._means(view) if room >= 20 else []
         tall = room // 2 if means else room
-        rows += line_plot(
-            series,
-            "% saturated at t",
-            width,
-            tall,
-            ink,
-            log=False,
-            x_range=(0, view.schedule.steps - 1),
-            y_range=(0, 100),
-        )
+        rows += line_plot(series, "% saturated at t", width, tall, ink, log=False, x_range=steps, y_range=(0, 100))
         if means:
-            rows += [
-                self.title("Gate means", width),
-                *line_plot(means, "iteration", width, room - tall - 1, ink, log=False),
-            ]
+            rows.append(self.title("Gate means", width))
+            rows += line_plot(means, "iteration", width, room - tall - 1, ink, log=False)
         return rows
 
     def _means(self, view: View) -> list[Series]:

@@ -7,15 +7,15 @@ import numpy as np
 from lstmdbg.debugger.view import View
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.tensors import TENSORS, names_in
-from lstmdbg.tui.look import ACCENT, KEY
 from lstmdbg.tui.panels.panel import ListPanel
-from lstmdbg.tui.panels.tensor_view import Picker
+from lstmdbg.tui.panels.picker import Picker
 from lstmdbg.tui.sheet import patches
-from lstmdbg.views.charts.rows import Row, Span, short
-from lstmdbg.views.charts.scales import ALARM, kind_of
+from lstmdbg.tui.theme import ACCENT, KEY
+from lstmdbg.views.charts.rows import Row, Span, fitted, short
+from lstmdbg.views.charts.scales import ALARM, kind_of, saturated
 from lstmdbg.views.text import FAINT, WARN
 
-_MARGIN, _TINY, _HUGE = 0.05, 1e-8, 1e4
+_TINY, _HUGE = 1e-8, 1e4
 
 
 def health(name: str, values: Array, low: float, high: float) -> Span:
@@ -27,9 +27,8 @@ def health(name: str, values: Array, low: float, high: float) -> Span:
         return Span("huge", WARN)
     if kind_of(name) == "log" and largest < _TINY:
         return Span("tiny" if largest else "zero", WARN)
-    floor = 0 if kind_of(name) == "gate" else -1
-    if name.endswith("_gate") and name[0] != "d" and (low < floor + _MARGIN or high > 1 - _MARGIN):
-        share = np.count_nonzero((values < floor + _MARGIN) | (values > 1 - _MARGIN)) / values.size
+    if name.endswith("_gate") and name[0] != "d" and (stuck := sum(map(np.count_nonzero, saturated(name, values)))):
+        share = stuck / values.size
         return Span(f"sat {share:.0%}", WARN if share > 0.5 else FAINT)
     return Span("")
 
@@ -50,7 +49,7 @@ class TensorList(ListPanel, Picker):
         self.index = names.index(scene.name) if scene.name in names else 0
         shown = self.window(max(1, height - 2))
         part = [Span(f"{shown[0] + 1}–{shown[-1] + 1} of {len(names)}", FAINT)]
-        header = f" {'':9}{'shape':11}{'min':>9}{'mean':>9}{'max':>9}"
+        header = f" {'':9}{'shape':10}{'min':>9}{'mean':>9}{'max':>9}"
         rows = [self.title("Tensors", width, scene.where(view, False), part), [Span(header, FAINT)]]
         for number in shown:
             name = names[number]
@@ -71,8 +70,7 @@ class TensorList(ListPanel, Picker):
             if mark.style == ALARM and (finite := values[np.isfinite(values)]).size:
                 low, mean, high = float(finite.min()), float(finite.mean(dtype=float)), float(finite.max())
             numbers = "".join(f"{short(each):>9}" for each in (low, mean, high))
-            row = [Span(f"{name:9}", ACCENT), Span(f"{shape:11}", FAINT), Span(f"{numbers} "), mark]
-            row.append(Span(" " * (7 - len(mark.text))))
+            row = [Span(f"{name:9}", ACCENT), Span(f"{shape:10}", FAINT), Span(f"{numbers} "), *fitted([mark], 8)]
         return self.item(
             number, row + [Span(f" {TENSORS[name].help}", FAINT)] * (width > 70), width, number == self.index
         )

@@ -10,50 +10,23 @@ from textual.binding import Binding, BindingType
 from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import Position, slot_of
 from lstmdbg.model.tensors import TENSORS, names_in, why_absent
-from lstmdbg.tui.look import ACCENT, KEY
-from lstmdbg.tui.panels.panel import Panel, offer, paragraph
-from lstmdbg.tui.panels.welcome import welcome
+from lstmdbg.tui.panels.picker import Picker
+from lstmdbg.tui.panels.placeholders import FINISH, NEXT, waiting, welcome
 from lstmdbg.tui.scene import FIRST_SHOWN
 from lstmdbg.tui.sheet import Sheet
+from lstmdbg.tui.theme import ACCENT, KEY
 from lstmdbg.views.charts.rows import Row, Span
 from lstmdbg.views.charts.scales import ALARM
 from lstmdbg.views.text import FAINT
 
-
-class Picker(Panel, can_focus=True):
-    """A panel in which keys pick the sample, layer and direction."""
-
-    hints = "s sample · l layer · d direction"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s", "sample(1)"),
-        Binding("S", "sample(-1)"),
-        Binding("l", "lane(1, 0)"),
-        Binding("L", "lane(-1, 0)"),
-        Binding("d", "lane(0, 1)"),
-    ]
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not self.scene.busy
-
-    def action_sample(self, by: int) -> None:
-        self.scene.sample = (self.scene.sample + by) % self.scene.batch
-        self.act(("redraw",))
-
-    def action_lane(self, layers: int, directions: int) -> None:
-        lanes, place = self.scene.view.schedule.lanes, self.scene.picked.place
-        layer = (place.layer + layers) % (lanes[-1][0] + 1)
-        within = [lane for lane, (depth, _) in enumerate(lanes) if depth == layer]
-        self.scene.lane = within[((place.direction == "reverse") + directions) % len(within)]
-        self.act(("redraw",))
+_SHIFTS = {"up": (-1, 0), "down": (1, 0), "pageup": (-10, 0), "pagedown": (10, 0), "left": (0, -1), "right": (0, 1)}
+_SHIFTS |= {"shift+left": (0, -20), "shift+right": (0, 20), "home": (0, -(10**9)), "end": (0, 10**9)}
 
 
 class TensorView(Picker):
     hints = "↑↓←→ · e edit · w why · Enter go · [ ] tensor · s/l/d sample/layer/dir"
     BINDINGS: ClassVar[list[BindingType]] = [
-        *(Binding(key, f"shift{by}") for key, by in {"up": (-1, 0), "down": (1, 0), "left": (0, -1)}.items()),
-        *(Binding(key, f"shift{by}") for key, by in {"right": (0, 1), "pageup": (-10, 0), "pagedown": (10, 0)}.items()),
-        *(Binding(key, f"shift{by}") for key, by in {"shift+left": (0, -20), "shift+right": (0, 20)}.items()),
-        *(Binding(key, f"shift{by}") for key, by in {"home": (0, -(10**9)), "end": (0, 10**9)}.items()),
+        *(Binding(key, f"shift{by}") for key, by in _SHIFTS.items()),
         Binding("left_square_bracket", "tensor(-1)"),
         Binding("right_square_bracket", "tensor(1)"),
         Binding("e", "edit"),
@@ -84,27 +57,13 @@ class TensorView(Picker):
         scene = self.scene
         if sheet := self.sheet():
             return self.draw_sheet(sheet, width, height)
-        if scene.welcomes and (scene.name, scene.view.position.iteration, scene.picked.place.lane) == (
-            FIRST_SHOWN,
-            0,
-            0,
-        ):
+        name, lane = scene.name, scene.picked.place.lane
+        if scene.welcomes and name == FIRST_SHOWN and scene.view.position.iteration == lane == 0:
             return welcome(scene, width, height)
-        absent = why_absent(scene.view.engine, scene.name, scene.picked.place.lane)
-        text = (
-            absent
-            or f"{scene.name} is not computed yet in this iteration; it comes with the op {TENSORS[scene.name].op}."
-        )
-        rows = [self.heading(width), [], *paragraph(text, width - 1, FAINT, " "), []]
-        return (
-            rows
-            if absent
-            else [
-                *rows,
-                offer("F7", "run one time step", ("move", "next")),
-                offer("F6", "finish the phase", ("move", "finish")),
-            ]
-        )
+        if absent := why_absent(scene.view.engine, name, lane):
+            return [self.heading(width), *waiting(absent, width)]
+        text = f"{name} is not computed yet in this iteration; it comes with the op {TENSORS[name].op}."
+        return [self.heading(width), *waiting(text, width, NEXT, FINISH)]
 
     def draw_sheet(self, sheet: Sheet, width: int, height: int) -> list[Row]:
         raise NotImplementedError

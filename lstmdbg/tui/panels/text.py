@@ -3,24 +3,24 @@
 import numpy as np
 from rich.cells import cell_len
 
-from lstmdbg.tui.look import KEY
-from lstmdbg.tui.panels.panel import paragraph
+from lstmdbg.tui.panels.placeholders import waiting
 from lstmdbg.tui.panels.tensor_view import TensorView
 from lstmdbg.tui.sheet import Sheet
+from lstmdbg.tui.theme import KEY
 from lstmdbg.views.charts.heat import cell_rows
 from lstmdbg.views.charts.rows import Row, Span
 from lstmdbg.views.charts.scales import ABSENT, kind_of, scale_for
 from lstmdbg.views.text import FAINT
 
 
-class Text(TensorView):
+class ColouredText(TensorView):
     """Each sample's text, from the picked one on, coloured by one unit."""
 
     hints = TensorView.hints.replace("↑↓←→", "↑↓ unit")
 
     def draw_sheet(self, sheet: Sheet, width: int, height: int) -> list[Row]:
         if not sheet.over_time:
-            return [self.heading(width), [], *paragraph(f"{sheet.name} does not run over time.", width, FAINT, " ")]
+            return [self.heading(width), *waiting(f"{sheet.name} does not run over time.", width)]
         (unit, column), plain = self.cursor(sheet), self.scene.ink == "none"
         margin, room = len(str(self.scene.batch)) + 1, max(1, (height - 2) // (1 + plain))
         across = max(1, width - margin)
@@ -49,5 +49,5 @@ class Text(TensorView):
                 style = f"{style if block.computed[t - start] else FAINT}{' bold underline reverse' * here}"
                 drawn[-1 - plain].append(Span(token, style, ("point", unit, t, sample)))
                 drawn[-1] += [Span(glyph * cell_len(token))] * plain
-        legend = [Span(f"unit {unit} ", f"{KEY}"), *scale.legend(self.scene.ink)]
+        legend = [Span(f"unit {unit} ", KEY), *scale.legend(self.scene.ink)]
         return [self.heading(width, legend), *drawn[: height - 2], self.readout(sheet)]

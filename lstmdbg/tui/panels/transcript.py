@@ -6,12 +6,13 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from rich.console import Console, Group, RenderableType
+from rich.text import Text
 
-from lstmdbg.tui.look import KEY
 from lstmdbg.tui.panels.panel import Panel
 from lstmdbg.tui.scene import Scene
+from lstmdbg.tui.theme import KEY
 from lstmdbg.views.charts.rows import Row, Span
-from lstmdbg.views.text import FAINT
+from lstmdbg.views.text import FAINT, one_line
 
 _KEPT = 5000
 _MEASURED_ROWS = 300
@@ -26,9 +27,21 @@ class Entry:
 
     def rows(self, console: Console, width: int) -> list[Row]:
         if width != self._width:
-            lines = console.render_lines(self._renderable, console.options.update_width(width), pad=False)
+            shown = self._renderable
+            shown = _hanging(shown, console, width) if isinstance(shown, Text) else shown
+            lines = console.render_lines(shown, console.options.update_width(width), pad=False)
             self._width, self._rows = width, [[Span(text, str(style or "")) for text, style, _ in row] for row in lines]
         return self._rows
+
+
+def _hanging(text: Text, console: Console, width: int) -> Text:
+    """Where a line wraps, the rest is indented further, and so does not pass for a line of its own."""
+    lines = []
+    for line in text.split(allow_blank=True):
+        indent = min(len(line) - len(line.plain.lstrip()) + 2, width // 2)
+        fits = line.cell_len <= width
+        lines.append(line if fits else Text("\n" + " " * indent).join(line.wrap(console, width - indent)))
+    return Text("\n").join(lines)
 
 
 def _flattened(renderable: RenderableType) -> Iterator[RenderableType]:
@@ -45,6 +58,7 @@ class Transcript(Panel):
     def __init__(self, name: str, scene: Scene) -> None:
         super().__init__(name, scene)
         self._entries: deque[Entry] = deque(maxlen=_KEPT)
+        self.pending: tuple[str, ...] = ()  # commands that have no result yet
         self._written = 0
         self._latest = 0  # how many entries the last result has
         self._in_full = False  # whether the layout makes room for them
@@ -62,6 +76,9 @@ class Transcript(Panel):
     def fold(self) -> None:
         self._back, self._in_full = 0, False
 
+    def show_end(self) -> None:
+        self._back = 0
+
     def wanted(self, width: int) -> int:
         """The rows that show the last result whole."""
         return 1 + len(self._last_rows(width, _MEASURED_ROWS, self._latest)) if self._in_full else 0
@@ -75,7 +92,7 @@ class Transcript(Panel):
         return rows
 
     def subject(self) -> Hashable:
-        return self._written, self._back
+        return self._written, self._back, self.pending
 
     def draw(self, width: int, height: int) -> list[Row]:
         room = max(1, height - 1)
@@ -83,6 +100,7 @@ class Transcript(Panel):
             wanted = len(self._last_rows(width, _MEASURED_ROWS, self._latest))
             self._back = max(0, wanted - room) if wanted < _MEASURED_ROWS else 0
         rows = self._last_rows(width, self._back + room + 1)
+        rows += [[Span("… ", KEY), Span(one_line(line), FAINT if n else "bold")] for n, line in enumerate(self.pending)]
         self._back = back = max(0, min(self._back, len(rows) - room))
         more = [Span("PgUp ", KEY, ("page", 1))] * (len(rows) > back + room)
         more += [Span("PgDn", KEY, ("page", -1)), Span(f" {back} more ", FAINT, ("page", -1))] * bool(back)

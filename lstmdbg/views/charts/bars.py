@@ -4,7 +4,7 @@ import numpy as np
 
 from lstmdbg.model.arrays import Array
 from lstmdbg.views.charts.rows import Row, Span, short, spread
-from lstmdbg.views.charts.scales import ALARM, Kind, scale_for
+from lstmdbg.views.charts.scales import ALARM, Kind, Scale, scale_for
 from lstmdbg.views.text import FAINT, NAME, one_line
 from lstmdbg.wording import counted
 
@@ -28,8 +28,8 @@ def histogram(title: str, values: Array, kind: Kind, width: int, height: int) ->
     if not finite.size:
         return [heading]
     scale = scale_for(kind, finite)
-    low, high = (finite.min(), finite.max()) if scale.kind == "signed" and finite.min() < finite.max() else (0, 0)
-    scale = type(scale)(scale.kind, low, high) if low < high else scale
+    if scale.kind == "signed" and finite.min() < finite.max():
+        scale = Scale("signed", finite.min(), finite.max())
     margin = len(f"{finite.size:,}") + 2
     thickness = max(1, -(-(width - margin) // _MOST_BINS))
     bins = max(1, (width - margin) // thickness)
@@ -41,10 +41,11 @@ def histogram(title: str, values: Array, kind: Kind, width: int, height: int) ->
         label = f"{counts.max():,} ┤" if level == tall - 1 else "│"
         glyphs = "".join(_UP[part] * thickness for part in np.clip(eighths - level * 8, 0, 8).tolist())
         rows.append([Span(label.rjust(margin), FAINT), Span(glyphs, "cyan")])
-    ends = [f"1e{end:.0f}" if scale.kind == "log" else short(end) for end in (scale.low, scale.high)]
-    middle = "size, log scale" if scale.kind == "log" else short(scale.low / 2 + scale.high / 2)
-    ends[0] = "≤" * (scale.kind == "log") + ends[0]
+    low, high = scale.labels()
+    low, middle = (
+        (f"≤{low}", "size, log scale") if scale.kind == "log" else (low, short(scale.low / 2 + scale.high / 2))
+    )
     across = bins * thickness
-    left = ends[0].ljust((across - len(middle)) // 2) + middle if across > 36 else ends[0]
+    left = low.ljust((across - len(middle)) // 2) + middle if across > 36 else low
     rows.append([Span("└".rjust(margin) + "─" * across, FAINT)])
-    return [*rows, [Span(" " * margin), *spread([Span(left, FAINT)], [Span(ends[1], FAINT)], across)]]
+    return [*rows, [Span(" " * margin), *spread([Span(left, FAINT)], [Span(high, FAINT)], across)]]

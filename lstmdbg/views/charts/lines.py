@@ -14,13 +14,14 @@ COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "red")
 _MARKERS = "⣿+ox#%"  # without colour, all lines but the first are drawn with a character
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 _BRAILLE = 0x2800
-_LOG_RATIO = 100
+_LOG_RATIO, _MINOR_RATIO = 100, 1000
 
 
 class Series(NamedTuple):
     label: str
     y: Array
     x: Array | None = None  # ascending; by default 0, 1, 2, ...
+    minor: bool = False  # it is cut off where it would flatten the others
 
 
 def line_plot(
@@ -38,7 +39,9 @@ def line_plot(
     xs = [np.arange(len(each.y)) if each.x is None else each.x for each in series]
     ys = [np.asarray(each.y, float) for each in series]
     everything = np.concatenate(ys)
-    finite = everything[np.isfinite(everything)]
+    major = np.concatenate([y[np.isfinite(y)] for y, each in zip(ys, series, strict=True) if not each.minor])
+    ceiling = _MINOR_RATIO * float(major.max(initial=0)) or np.inf
+    finite = np.minimum(everything[np.isfinite(everything)], ceiling)
     if log is None:
         log = bool(finite.size and 0 < finite.min() < finite.max() / _LOG_RATIO)
     shown = finite[finite > 0] if log else finite
@@ -49,6 +52,8 @@ def line_plot(
     )
     tall = max(1, height - 3)
     ticks = _ticks(low, high, log, tall) if shown.size else {}
+    if high == ceiling and 0 in ticks:
+        ticks[0] = f"≥{ticks[0]}"
     margin = max(map(len, ticks.values()), default=0) + 2
     wide = max(1, width - margin)
 

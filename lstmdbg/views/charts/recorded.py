@@ -26,5 +26,5 @@ def overlaid(session: Session, column: int, label: str, count: int = 0) -> list[
     own = f"{label}, branch {session.branch.number}" if others else label
     return [
         recorded(session, session.branch, column, own, count),
-        *(recorded(session, branch, column, f"branch {branch.number}") for branch in others),
+        *(recorded(session, branch, column, f"branch {branch.number}")._replace(minor=True) for branch in others),
     ]

@@ -58,7 +58,7 @@ def merged(cells: Iterable[tuple[str, str]]) -> Row:
 
 def short(value: float) -> str:
     """In at most eight characters, but for exponents of three digits."""
-    text = f"{value:.0f}" if 999 < abs(value) < 1e6 else f"{value:.3g}"
+    text = f"{value:.0f}" if 999 < abs(value) < 1e6 else f"{value + 0:.3g}"
     if "e" in text or len(text) > 8:
         mantissa, exponent = f"{value:.1e}".split("e")
         return f"{mantissa.removesuffix('.0')}e{int(exponent)}"

@@ -19,7 +19,7 @@ NAN, INFINITE, ABSENT = range(LEVELS, LEVELS + 3)
 ALARM = "bold #ffffff on #e0005a"
 EDITED = "*"
 
-_DECADES = 12
+_DECADES, _SATURATION_MARGIN = 12, 0.05
 _RAMPS = {
     "gate": ((40, 16, 84), (56, 86, 140), (32, 146, 140), (96, 200, 98), (250, 230, 40)),
     "log": ((16, 12, 44), (76, 28, 124), (160, 70, 130), (244, 146, 84), (252, 246, 186)),
@@ -46,8 +46,11 @@ class Scale:
         levels = np.rint(self.shares(values) * (LEVELS - 1))
         return np.where(np.isnan(values), NAN, np.where(np.isinf(values), INFINITE, levels)).astype(int)
 
+    def labels(self) -> list[str]:
+        return [f"1e{end:.0f}" if self.kind == "log" else short(end) for end in (self.low, self.high)]
+
     def legend(self, ink: Ink) -> Row:
-        low, high = (f"1e{end:.0f}" if self.kind == "log" else short(end) for end in (self.low, self.high))
+        low, high = self.labels()
         swatches = [Span(*cell) for cell in palette(self.kind, ink)[: LEVELS : 6 if ink == "none" else 4]]
         return [Span(f"{low} ", FAINT), *swatches, Span(f" {high}", FAINT)]
 
@@ -56,6 +59,11 @@ def kind_of(name: str) -> Kind:
     if name in ("f_gate", "i_gate", "o_gate", "mask"):
         return "gate"
     return "log" if name in TENSORS and name[0] == "d" and name != "dropout_mask" else "signed"
+
+
+def saturated(gate: str, values: Array) -> tuple[Array, Array]:
+    """Which of a gate's values are near the low end of its range, and which near the high end."""
+    return values < _SATURATION_MARGIN - (gate == "g_gate"), values > 1 - _SATURATION_MARGIN
 
 
 def scale_for(kind: Kind, values: Array) -> Scale:

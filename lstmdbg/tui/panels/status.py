@@ -4,15 +4,11 @@ from collections.abc import Hashable
 
 from lstmdbg.debugger.records import STANDARD
 from lstmdbg.tui.keys import BACK, MOVES
-from lstmdbg.tui.look import ACCENT, BAR, KEY
-from lstmdbg.tui.panels.panel import Panel
+from lstmdbg.tui.panels.panel import Panel, on_bar
+from lstmdbg.tui.theme import ACCENT, KEY
 from lstmdbg.views.charts.rows import Row, Span, spread, width_of
 from lstmdbg.views.position import position_text
 from lstmdbg.views.text import FAINT, WARN, number
-
-
-def on_bar(row: Row) -> Row:
-    return [Span(text, style if " on " in style else f"{style} {BAR}", action) for text, style, action in row]
 
 
 class Header(Panel):
@@ -36,7 +32,10 @@ class Header(Panel):
         return [Span(f" {position_text(view.timeline, view.position)}", "bold")], right
 
     def _progress(self) -> tuple[Row, Row]:
-        progress, loss = self.scene.shell.control.progress, self.scene.shell.control.loss
+        control = self.scene.shell.control
+        if control.cancelled:  # a large iteration runs to its end first
+            return [Span(" stopping", f"bold {WARN}")], []
+        progress, loss = control.progress, control.loss
         doing = f"{progress.activity} {progress.done:,} of {progress.total:,}" if progress else "working"
         left = [Span(f" {doing}", f"bold {WARN}"), Span("" if loss is None else f"  loss {number(loss)}")]
         return left, [Span("Esc", KEY, ("escape",)), Span(" stops ", "", ("escape",))]

@@ -1,0 +1,52 @@
+"""The doctor's findings, each a jump to its place."""
+
+from typing import Any, ClassVar
+
+from textual.binding import Binding, BindingType
+
+from lstmdbg.tui.panels.panel import ListPanel, offer, paragraph
+from lstmdbg.tui.panels.placeholders import waiting
+from lstmdbg.tui.theme import ACCENT
+from lstmdbg.views.charts.rows import Row, Span
+from lstmdbg.views.text import BAD, FAINT, GOOD, WARN, one_line
+from lstmdbg.wording import counted
+
+_ABOUT = "The doctor checks the data and the set-up, trains for a while on the side, and says what is wrong."
+
+
+class Findings(ListPanel):
+    hints = "↑↓ pick a finding · Enter go to its place · r run doctor"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("r", "app.run('doctor')")]
+
+    def count(self) -> int:
+        return len(self.scene.findings or ())
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        findings = self.scene.findings
+        rows = [self.title("Doctor", width, counted(len(findings), "finding") if findings else "")]
+        if findings is None:
+            return rows + waiting(_ABOUT, width, offer("doctor", "run it", ("run", "doctor")))
+        if not findings:
+            return [*rows, [], [Span(" The doctor found nothing wrong.", GOOD)]]
+        for number in self.window(max(1, (height - 1) // 2)):
+            finding = findings[number]
+            style = {"error": BAD, "warning": WARN}.get(finding["severity"], FAINT)
+            row = [Span(f"{finding['severity']:8}", style), Span(f"{finding['rule']} ", ACCENT)]
+            rows.append(self.item(number, [*row, Span(one_line(finding["summary"]))], width, number == self.index))
+        return [*rows, [], *_details(findings[self.index], width)]
+
+    def action_choose(self) -> None:
+        if self.scene.findings is None:
+            self.act(("run", "doctor"))
+        elif self.scene.findings:
+            self.act(("run", self.scene.findings[self.index]["command"]))
+
+
+def _details(finding: dict[str, Any], width: int) -> list[Row]:
+    parts = [(finding["summary"], ""), (f"Evidence: {finding['evidence']}", ""), (f"Remedy: {finding['remedy']}", "")]
+    if trial := finding["trial"]:
+        verdict = "helps" if trial["helps"] else "removes it" if trial["cures"] else "is not enough"
+        parts.append((f"Tried {trial['change']}: it {verdict}.", GOOD if trial["helps"] else ""))
+    parts += [(f"Symptom: {symptom['summary']}", FAINT) for symptom in finding["symptoms"]]
+    rows = [row for text, style in parts for row in paragraph(text, width - 1, style, " ")]
+    return [offer("Enter", one_line(finding["command"]), ("choose",)), *rows]
