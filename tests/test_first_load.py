@@ -41,6 +41,25 @@ def test_a_layer_before_the_lstm_is_no_part_of_the_head():
     assert read_weights(linear("project", 1, 3) | LSTM | linear("fc", 4, 1)).network.W_out.shape == (1, 4)
 
 
+def test_a_norm_after_the_lstm_makes_a_deeper_head():
+    norm, head = {"norm.weight": draw(4), "norm.bias": draw(4)}, linear("fc", 4, 1)
+    loaded = read_weights(LSTM | norm | head)
+    assert loaded.network.W_out is None
+    assert "several layers: norm, fc" in said(loaded, "left out")
+    assert read_weights(LSTM | norm | head, "lstm,fc").network.W_out.shape == (1, 4)
+    assert read_weights(norm | LSTM | head).network.W_out.shape == (1, 4)
+
+
+def test_the_check_that_a_guessed_head_advises_tells_a_mean_from_the_last_step(tmp_path):
+    x, head = draw(40, 5, 3), linear("fc", 4, 1)
+    debugger = Debugger(weights=LSTM | head, data=x, targets=draw(40, 1))
+    assert "compare out.npz" in said(debugger.shell.session.problem, "assumed")
+    h = predict(read_weights(LSTM), x[:32])
+    for read, is_direct in (h[:, -1], True), (h.mean(1), False):
+        np.savez(tmp_path / "out.npz", y_pred=read @ head["fc.weight"].T + head["fc.bias"])
+        assert debugger.run(f"compare '{tmp_path}/out.npz'").match == is_direct
+
+
 def test_what_is_left_out_covers_nothing_in_use():
     model = LSTM | linear("fc.0", 4, 2) | linear("fc.2", 2, 1) | {"gain": draw(1)}
     optimizer = {"state": {0: {"exp_avg": draw(16, 3)}}, "param_groups": [{"lr": 0.1, "params": [0]}]}

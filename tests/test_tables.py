@@ -81,6 +81,7 @@ SPELLINGS = {
     "gap first, no header": ('NA\n1\n""\n2\n', "1", [[NAN], [1], [NAN], [2]], 1),
     "gaps in the last column": ("a,b\n1,\n2,5\n3,\n", "ab", [[1, NAN], [2, 5], [3, NAN]], 2),
     "gap last": ("day,a\nMon,1\nTue,2\nWed,\n", "a", [[1], [2], [NAN]], 2),
+    "odd cells among plain ones": ("a\n1\nNA\n(2)\n3\ntrue\n4\n", "a", [[1], [NAN], [-2], [3], [1], [4]], 2),
     "other encoding": (b"a,place\n1.5,K\xf6ln\n-2.25,Bonn\n3,Ulm\n", "a", A, 2),
 }
 # fmt: on
@@ -105,6 +106,8 @@ def test_spellings(table, spelling, name):
         ("site,a\nx,oops\nx,3\ny,4\n", {}, "line 2, column a"),
         ("a\n1\noops\n3\n4\n", {}, "line 3, column a"),
         ("a\n" + "1\n" * 40_000 + "oops\n2\n", {}, "line 40002, column a"),
+        ("a\n1\n2\n1_0\n3\n", {}, "line 4, column a"),
+        ("a\n1\n2\noops\n" + "1\n" * 1000, {}, "line 4, column a"),
         ("a,b\n1,2\n3\n5,6\n", {}, "line 3: it has 1 field"),
         ("a,b\n1,2\n3,4\n5,6,7\n", {}, "line 4: it has 3 fields"),
         ("day,a\nMon,1,5\nTue,2,5\n", {}, "header has 2 names"),

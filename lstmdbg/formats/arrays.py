@@ -1,6 +1,5 @@
 """Arrays from Python, `.npy` and `.npz`, and what their axes mean."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,10 +40,10 @@ _CELL_KEY = re.compile(rf"({'|'.join(STATES)})_(\d{{1,6}})")
 _SETTING_OF = {"y": "targets", "lengths": "lengths", "h0": "h0", "c0": "c0"}
 
 
-def as_array(value: Any, what: str) -> Array:
-    """A private copy, so that the caller's later changes cannot break replay. Read-only maps are kept."""
+def real_array(value: Any, what: str) -> Array:
+    """From any array, tensor or nested list. Masked elements become NaN."""
     if isinstance(value, list | tuple) and any(hasattr(part, "detach") for part in value):
-        value = [as_array(part, what) for part in value]
+        value = [real_array(part, what) for part in value]
     try:
         array = to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -54,11 +53,18 @@ def as_array(value: Any, what: str) -> Array:
         raise LstmdbgError(f"{what} must be an array of real numbers, not {held}")
     if not array.size:
         raise LstmdbgError(f"{what} is empty: its shape is {array.shape}")
+    return value.astype(np.result_type(array, np.float32)).filled(np.nan) if np.ma.is_masked(value) else array
+
+
+as_array = real_array  # the name that explain.compare imports
+
+
+def _private_copy(value: Any, what: str) -> Array:
+    """So that the caller's later changes cannot break replay. Read-only maps are kept."""
+    array = real_array(value, what)
     if isinstance(value, np.memmap) and value.mode == "r":
         return array
     check_bytes(f"a copy of {what}", array.nbytes, FILE_BYTES, "save it as .npy, which is mapped")
-    if np.ma.is_masked(value):
-        return value.astype(np.result_type(array, np.float32)).filled(np.nan)
     return array.copy()
 
 
@@ -97,11 +103,19 @@ def read_setting(settings: Settings, role: str, report: Report) -> Any:
 
 
 def _by_role(given: Any, role: str, what: str, report: Report, only: bool = False) -> dict[str, Any]:
-    if isinstance(given, str | os.PathLike):
-        what = os.fspath(given)
-        given = _read_file(Path(what), role, report)
+    take = real_array if isinstance(given, str) else _private_copy
+
+    def convert(value: Any, role: str, what: str) -> Any:
+        if role in STATES and isinstance(value, list | tuple):
+            parts = [take(part, what) for part in value]
+            if parts and all(part.ndim == 2 for part in parts):
+                return parts
+        return take(value, what)
+
+    if isinstance(given, str):
+        what, given = given, _read_file(Path(given), role, report)
     if not isinstance(given, Mapping):
-        return {role: _convert(given, role, what)}
+        return {role: convert(given, role, what)}
     given = {key: value for key, value in given.items() if value is not None}
     keys = _keys_by_role(list(given), role, what)
     if only:
@@ -111,7 +125,7 @@ def _by_role(given: Any, role: str, what: str, report: Report, only: bool = Fals
     arrays = {}
     for each, (key, *more) in keys.items():
         value = [given[part] for part in (key, *more)] if more else given[key]
-        arrays[each] = _convert(value, each, f"{key} of {what}")
+        arrays[each] = convert(value, each, f"{key} of {what}")
     return arrays
 
 
@@ -143,14 +157,6 @@ def _keys_by_role(keys: list[Any], needed: str, what: str) -> dict[str, list[Any
     return {role: [by_cell[lane] for lane in sorted(by_cell)] for role, by_cell in cells.items()}
 
 
-def _convert(value: Any, role: str, what: str) -> Any:
-    if role in STATES and isinstance(value, list | tuple):
-        parts = [as_array(part, what) for part in value]
-        if parts and all(part.ndim == 2 for part in parts):
-            return parts
-    return as_array(value, what)
-
-
 def _with_axes(x: Array, settings: Settings, network: Network | None, report: Report) -> tuple[Array, bool]:
     """x as the engine takes it, and whether it came as one sample with no axis for samples."""
     if not 1 <= x.ndim <= 3:
@@ -159,11 +165,11 @@ def _with_axes(x: Array, settings: Settings, network: Network | None, report: Re
     embeds = "embedding" in settings if network is None else network.embedding is not None
     width = None if network is None else network.inputs
     if x.ndim == 3 and not (whole and embeds and shape[2] == 1):
-        report.found(f"data: {named_shape(shape, 'sample', 'step', 'feature')}")
+        report.found(f"data: {named_shape(shape)}")
         return x, False
     if whole and (embeds or width not in (1, shape[-1])):
         x = np.atleast_2d(x[..., 0] if x.ndim == 3 else x)
-        report.found(f"data: {named_shape(x.shape, 'sample', 'step')} of token ids")
+        report.found(f"data: {named_shape(x.shape)} of token ids")
         return x, len(shape) == 1
     if embeds and width not in (1, shape[-1]):
         raise LstmdbgError(f"data of shape {shape} is {x.dtype}, but an embedding takes token ids; save it as integers")
@@ -174,5 +180,5 @@ def _with_axes(x: Array, settings: Settings, network: Network | None, report: Re
         x = x[..., None]
     else:
         raise LstmdbgError(f"data has shape {shape}, but the weights take (samples, time, {width})")
-    report.assumed(f"data of shape {shape} is {named_shape(x.shape, 'sample', 'step', 'feature')}")
+    report.assumed(f"data of shape {shape} is {named_shape(x.shape)}")
     return x, is_one_sample

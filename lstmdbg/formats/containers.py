@@ -1,9 +1,11 @@
 """Files that hold arrays. Nothing here unpickles, and sizes are checked before anything is unpacked."""
 
+import importlib
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,13 @@ _PLAIN_WORDS = {
     "EOF": "it is cut short",
     "magic string": "it was not written by np.save",
 }
+
+
+def require(package: str, kind: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise LstmdbgError(f"{kind} files need the {package} package: pip install {package}") from error
 
 
 @contextmanager

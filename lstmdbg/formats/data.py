@@ -57,7 +57,7 @@ def _sequence(path: Path, settings: Settings, report: Report) -> Source:
 def _task(settings: Settings, report: Report) -> Source:
     task = TASKS[settings.get("task", "sine")]
     x, y = task.generate(settings.get("window", task.window), settings.get("seed", 0))
-    report.found(f"the {task.name} task ({task.summary}): {named_shape(x.shape, 'sample', 'step', 'feature')}")
+    report.found(f"the {task.name} task ({task.summary}): {named_shape(x.shape)}")
     per_step = task.per_step
     if per_step and settings.get("readout", "all") != "all":
         y, per_step = y[:, -1], False
@@ -74,5 +74,5 @@ def _random(settings: Settings, network: Network, report: Report) -> Source:
         x, kind = random.standard_normal(shape), "unit normal"
     else:
         x, kind = random.integers(len(network.embedding), size=shape[:2]), "token ids"
-    report.assumed(f"no data: random input ({kind}, seed {seed}), {named_shape(x.shape, 'sample', 'step', 'feature')}")
+    report.assumed(f"no data: random input ({kind}, seed {seed}), {named_shape(x.shape)}")
     return Source(x, defaults={"batch": len(x)})

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import require
+from lstmdbg.formats.containers import require
 from lstmdbg.formats.weights.onnx_activations import Spec, to_spec
 from lstmdbg.formats.weights.onnx_model import HEAD_OPS
 from lstmdbg.limits import GIB, check_bytes

@@ -43,6 +43,8 @@ def with_padding(dataset: Dataset, extras: Mapping[str, Any], mask_value: float 
 
 def id_range(ids: Array, dataset: Dataset) -> tuple[int, int]:
     """Bounds, around 0, on the finite ids outside padding. It reads in stretches, so a mapped file stays on disk."""
+    if dataset.vocabulary:  # a text's windows overlap, so a scan would read it once for each step
+        return 0, len(dataset.vocabulary) - 1
     low, high = 0, 0
     stretch = max(1, _ELEMENTS_PER_SCAN // ids[0].size)
     for start in range(0, len(ids), stretch):

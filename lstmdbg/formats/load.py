@@ -1,8 +1,8 @@
 """From settings to a problem: the data, the model and the training, with every default filled in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from lstmdbg.formats.data import read_data
 from lstmdbg.formats.extras import id_range, with_padding, with_states
 from lstmdbg.formats.source import Report, Source, refuse
 from lstmdbg.formats.targets import Targets, axes_hint, read_targets
-from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, OPTIMIZER_LEFT_OUT
-from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.formats.training import training_for
+from lstmdbg.formats.weights import read_weights
+from lstmdbg.formats.weights.loaded import DEFAULTS_ASSUMED, HEAD_ASSUMED, OPTIMIZER_LEFT_OUT, LoadedWeights
 from lstmdbg.model.dataset import Dataset
 from lstmdbg.model.initialise import Blueprint, fresh_network, with_fresh_head
 from lstmdbg.model.network import Network
@@ -24,16 +25,13 @@ from lstmdbg.model.training import Training
 from lstmdbg.settings import Settings
 from lstmdbg.wording import counted, listed
 
-_BATCH, _EPOCHS = 32, 10
-_LR = {"sgd": 0.01, "adam": 0.001, "rmsprop": 0.01}
-_LOSS_OF_HEAD = {"softmax": "ce", "sigmoid": "bce"}
-_NEVER_THE_CAUSE = (DEFAULTS_ASSUMED, OPTIMIZER_LEFT_OUT)
-_NEED_TARGETS = ("loss", "optimizer", "lr", "momentum", "eps", "weight_decay", "clip", "clip_value")
+_BATCH = 32
+_NEVER_THE_CAUSE = (DEFAULTS_ASSUMED, HEAD_ASSUMED, OPTIMIZER_LEFT_OUT)
 
 
 def load(settings: Settings) -> Problem:
-    report = Report()
-    weights = _read_weights(settings, report) if "weights" in settings else None
+    weights = read_weights(settings["weights"], settings.get("module")) if "weights" in settings else None
+    report = Report([*weights.notes] if weights else [])
     loaded = None if weights is None else models.adapt(weights, settings, report)
     if weights is not None and loaded is not None:
         settings = {**_stated(weights, loaded), **settings}
@@ -54,9 +52,10 @@ def load(settings: Settings) -> Problem:
 
     dtype = np.dtype(settings.get("dtype", "float64" if weights is None else weights.dtype))
     batch = min(settings.get("batch", source.defaults.get("batch", _BATCH)), dataset.samples)
-    readout = _readout(settings, body, dataset, targets, extras.get("dy"))
+    dy = np.atleast_1d(extras["dy"]) if "dy" in extras else None
+    readout = _readout(settings, body, dataset, targets, dy)
     head = _head(settings, body, targets)
-    outputs = _fixed_outputs(body, settings) or _fresh_outputs(dataset, targets, extras.get("dy"))
+    outputs = _fixed_outputs(body, settings) or (targets.outputs if targets else 1 if dy is None else dy.shape[-1])
     models.Footprint.of(body).check(outputs * (head != "none"), dataset.steps, batch, readout == "all", dtype)
 
     network = fresh_network(body) if isinstance(body, Blueprint) else body
@@ -69,7 +68,7 @@ def load(settings: Settings) -> Problem:
         refuse(settings, ["init"], "the weights are loaded, not drawn")
     network = replace(network, head=head, readout=readout)
     dataset = with_states(dataset, extras, network, report)
-    training = _training(settings, source, targets, network, batch, report)
+    training = training_for(settings, source.defaults, targets, network, batch, report)
     if dataset.upstream is not None:
         training = replace(training, loss="given")
     _note_defaults(settings, network, dataset, training, report)
@@ -86,15 +85,6 @@ def explained_by(report: Report) -> Iterator[None]:
         raise LstmdbgError("\n".join([str(error), *(f"  {note.kind}: {note.text}" for note in notes)])) from None
 
 
-def _read_weights(settings: Settings, report: Report) -> LoadedWeights:
-    from lstmdbg.formats.weights import read_weights
-
-    source = settings["weights"]
-    weights = read_weights(source, settings.get("module"))
-    report.notes += weights.notes
-    return weights
-
-
 def _stated(weights: LoadedWeights, network: Network) -> dict[str, Any]:
     """What the file says counts as a setting."""
     stated: dict[str, Any] = {name: getattr(network, name) for name in weights.stated & {"head", "readout"}}
@@ -107,8 +97,6 @@ def _input_width(dataset: Dataset) -> int:
     """The number of features, or the least vocabulary that holds every token id."""
     if not dataset.has_tokens:
         return dataset.x.shape[2]
-    if dataset.vocabulary:
-        return len(dataset.vocabulary)
     low, high = id_range(dataset.x, dataset)
     if low < 0:
         advice = f"give mask_value={low} if it is padding, or save the data as floats if it is no ids"
@@ -145,12 +133,6 @@ def _fixed_outputs(body: Network | Blueprint, settings: Settings) -> int | None:
     if isinstance(body, Blueprint):
         return body.widths[-1] if settings.get("head") == "none" else None
     return body.outputs if body.W_out is not None or settings.get("head", "none") == "none" else None
-
-
-def _fresh_outputs(dataset: Dataset, targets: Targets | None, dy: Any) -> int:
-    if targets is None:
-        return 1 if dy is None else np.atleast_1d(dy).shape[-1]
-    return len(dataset.vocabulary) if dataset.vocabulary and targets.are_class_ids else targets.outputs
 
 
 def _targets(
@@ -194,31 +176,6 @@ def _readout(settings: Settings, body: Network | Blueprint, dataset: Dataset, ta
 def _head(settings: Settings, body: Network | Blueprint, targets: Targets | None) -> str:
     head = body.head if isinstance(body, Network) else "none" if targets is None else "linear"
     return settings.get("head", "sigmoid" if head == "linear" and settings.get("loss") == "bce" else head)
-
-
-def _training(
-    settings: Settings, source: Source, targets: Targets | None, network: Network, batch: int, report: Report
-) -> Training:
-    defaults: Mapping[str, Any] = source.defaults
-    if targets is None:
-        refuse(settings, _NEED_TARGETS, "without targets nothing is trained")
-    usual = defaults.get("optimizer", "sgd")
-    optimizer = settings.get("optimizer", "sgd" if settings.get("momentum") else usual)
-    loss = "ce" if targets and targets.are_class_ids else _LOSS_OF_HEAD.get(network.head, "mse")
-    filled = {
-        "loss": defaults.get("loss", loss),
-        "optimizer": optimizer,
-        "lr": defaults.get("lr", _LR[optimizer]) if optimizer == usual else _LR[optimizer],
-        "epochs": None if "iterations" in settings else defaults.get("epochs", _EPOCHS) if targets else 1,
-    }
-    given = {field.name: settings[field.name] for field in fields(Training) if field.name in settings}
-    training = Training(**{**filled, **given, "batch": batch})
-    # As in PyTorch, these are no errors.
-    if training.dropout and len(network.layers) == 1:
-        report.left_out("dropout: it acts between layers, and there is one layer")
-    if (unused := {"adam": "momentum", "sgd": "eps"}.get(optimizer)) and settings.get(unused):
-        report.left_out(f"{unused}: {optimizer} does not use it")
-    return training
 
 
 def _note_defaults(settings: Settings, network: Network, dataset: Dataset, training: Training, report: Report) -> None:

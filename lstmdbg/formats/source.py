@@ -46,4 +46,4 @@ def refuse(settings: Settings, names: Iterable[str], reason: str) -> None:
 
 
 def named_shape(shape: Sequence[int], *axes: str) -> str:
-    return " × ".join(map(counted, shape, axes))
+    return " × ".join(map(counted, shape, axes or ("sample", "step", "feature")))

@@ -40,7 +40,7 @@ class Windows:
             return np.moveaxis(sliding_window_view(sequence, self.steps, axis=0), -1, 1)[:: self.stride]
 
         x = windows(x[:-1])
-        report.found(f"data: {named_shape(x.shape, 'sample', 'step', 'feature')}")
+        report.found(f"data: {named_shape(x.shape)}")
         return x, windows(y[1:]) if self.per_step else y[self.steps :: self.stride]
 
     def position(self, role: str, sample: int, t: int) -> int:

@@ -13,10 +13,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lstmdbg.api import Debugger
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.arrays import as_array
+from lstmdbg.formats.arrays import real_array
 from lstmdbg.formats.load import explained_by
 from lstmdbg.formats.source import Report, refuse
-from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, choose
+from lstmdbg.formats.weights.choosing import choose
+from lstmdbg.formats.weights.loaded import DEFAULTS_ASSUMED, HEAD_ASSUMED
 from lstmdbg.live.calls import SequenceLayout, arguments
 from lstmdbg.live.modules import Recurrent, find_lstms, weights_of
 from lstmdbg.live.tracing import Run, Trace, feeds
@@ -42,20 +43,21 @@ def from_torch(model: nn.Module, /, x: Any = None, targets: Any = None, *, hx: A
         found = {"weights": model.state_dict(), "data": x, "targets": targets}
     else:
         stack = {name: lstms[name] for name in choose(settings.pop("module", None), lstms)}
-        found = _traced(model, stack, _arguments(model, x), targets, settings, report)
+        found = _traced(model, stack, _model_arguments(model, x), targets, settings, report)
     with explained_by(report):
         debugger = Debugger(**found | settings)
     session = debugger.shell.session
     notes = (*(note for note in session.problem.notes if note != DEFAULTS_ASSUMED), *report.notes)
     session.problem = replace(session.problem, notes=notes)
-    show_notices(line(("left out: ", WARN), note.text) for note in notes if note.kind == "left out")
+    warnings = [note for note in notes if note.kind == "left out" or note == HEAD_ASSUMED]
+    show_notices(line((f"{note.kind}: ", WARN), note.text) for note in warnings)
     return debugger
 
 
-def _arguments(model: nn.Module, x: Any) -> tuple[Any, ...]:
+def _model_arguments(model: nn.Module, x: Any) -> tuple[Any, ...]:
     first, *rest = x if type(x) is tuple and x else [x]
     if isinstance(first, np.ndarray | list):
-        like, first = next(model.parameters()), torch.from_numpy(np.array(as_array(first, "x")))
+        like, first = next(model.parameters()), torch.from_numpy(np.array(real_array(first, "x")))
         is_values = first.is_floating_point() or isinstance(model, Recurrent)
         first = first.to(like.device, like.dtype if is_values else None)
     return first, *rest
@@ -139,7 +141,7 @@ def _targets(targets: Any, run: Run, batch_first: bool, readout: str | None) -> 
     if isinstance(targets, PackedSequence):
         values, packing, _ = arguments(targets)
         return SequenceLayout(True, packing).sequence(values)
-    y, (samples, steps) = as_array(targets, "targets"), run.x.shape[:2]
+    y, (samples, steps) = real_array(targets, "targets"), run.x.shape[:2]
     if not run.batched:
         return y[None]
     if y.ndim < 2 or readout not in (None, "all"):
@@ -170,7 +172,7 @@ def _note_differences(model: nn.Module, parts: Mapping[str, nn.Module], trains: 
     ]
     others += [name for name, _ in model.named_parameters(recurse=False) if model not in kept]
     if others:
-        report.left_out(f"{listed(others)}; what comes before the LSTM ran once, in evaluation mode, to give its input")
+        report.left_out(f"{listed(others)}; any before the LSTM ran once, in evaluation mode, to give its input")
     if not trains:
         return
     named = [(f"{name}.{key}", each) for name, part in parts.items() for key, each in part.named_parameters()]

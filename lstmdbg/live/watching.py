@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose
+from lstmdbg.formats.weights.choosing import choose
 from lstmdbg.live.calls import Call, SequenceLayout, arguments, computing_dtype, copies, finite, has_values
 from lstmdbg.live.captures import INPUT_GRADIENT, LOSS, Capture, capture
 from lstmdbg.live.modules import after_every_call, dropout_of, find_lstms, weights_of

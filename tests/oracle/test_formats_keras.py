@@ -296,3 +296,9 @@ def test_a_mask_spelled_out_as_ops_is_understood(tmp_path):
     loaded, x = read_weights(path), X * (X[..., :1] > 0)
     assert_matches(predict(loaded, x), model(x))
     assert not said(loaded, "left out")
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.h5", "m.weights.h5"])
+def test_a_head_behind_pooling_is_left_out(name, tmp_path):
+    model = sequential(layers.LSTM(3, return_sequences=True), layers.GlobalAveragePooling1D(), layers.Dense(1))
+    assert read_weights(saved(model, tmp_path / name)).network.W_out is None

@@ -16,7 +16,7 @@ from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report
 from lstmdbg.formats.tables.cells import Kind, append_numbers, kind_of
 from lstmdbg.formats.tables.layout import SEPARATORS, TableLayout, find_layout, fit, is_comment, split
-from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
+from lstmdbg.formats.tables.table import Column, Table, column_names, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.wording import counted, listed
 
@@ -98,7 +98,7 @@ def _read_rows(path: Path, rows: Iterator[tuple[int, list[str]]], layout: TableL
     names = [*layout.header.cells] if layout.header else [""] * len(layout.kinds)
     while len(names) > len(layout.kinds) and not names[-1].strip():
         names.pop()
-    readers = [_ColumnReader(name, layout.mark) for name in distinct(names)]
+    readers = [_ColumnReader(name, layout.mark) for name in column_names(names)]
     places, blank, others = array("q"), list[int](), [row.line for row in layout.titles]
     for stretch in _stretches(rows, layout, blank, others):
         lines, cells = zip(*stretch, strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lstmdbg.formats.containers import reading
 from lstmdbg.formats.source import Report
-from lstmdbg.formats.tables.table import Column, Table, distinct, numeric_column
+from lstmdbg.formats.tables.table import Column, Table, column_names, numeric_column
 from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.wording import counted
 
@@ -20,7 +20,7 @@ def read_parquet(path: Path, report: Report) -> Table:
 
     with reading(path, "Parquet"), duckdb.connect(config={**_OFFLINE}) as database:
         file = database.read_parquet(glob.escape(str(path.absolute())), hive_partitioning=False)
-        rows, names, kinds = len(file), distinct(file.columns), [kind.id for kind in file.types]
+        rows, names, kinds = len(file), column_names(file.columns), [kind.id for kind in file.types]
         numeric = [k for k, kind in enumerate(kinds) if kind.endswith(_NUMERIC)]
         check_bytes(f"{path}, unpacked,", 8 * rows * (len(numeric) + 1), TABLE_BYTES)
         selected = ", ".join(f"#{k + 1}::DOUBLE AS c{k}" for k in numeric)

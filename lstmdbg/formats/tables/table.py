@@ -37,7 +37,7 @@ def numeric_column(name: str, values: Array, is_index: bool) -> Column:
     return Column(name, values)
 
 
-def distinct(names: Iterable[str]) -> list[str]:
+def column_names(names: Iterable[str]) -> list[str]:
     """Columns with no names go by their positions, from 1; a repeated name gets its position added."""
     given = [" ".join(name.split()) for name in names]
     has_header = any(given)

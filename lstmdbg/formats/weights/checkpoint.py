@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.containers import open_zip
-from lstmdbg.formats.weights.common import require
+from lstmdbg.formats.containers import open_zip, require
 from lstmdbg.formats.weights.tensors import flatten
 from lstmdbg.model.arrays import Array
 
@@ -45,7 +44,7 @@ class _AnyList:
 
 
 def read_checkpoint(path: Path) -> dict[str, Array]:
-    names = _names_in_file(path)
+    names = _globals_of_file(path)
     if any("quantized" in name or name == "torch.ScriptObject" for name in names):
         raise LstmdbgError(f"{path} holds a quantised model, which cannot be run; open the weights it was made from")
     torch = require("torch", "PyTorch")
@@ -67,12 +66,12 @@ def _stand_in(name: str) -> type:
     return _AnyList if name == "collections.deque" else _Inert
 
 
-def _names_in_file(path: Path) -> set[str]:
+def _globals_of_file(path: Path) -> set[str]:
     with path.open("rb") as file:
         start = file.read(4)
         if start == _OLD_CONTAINER_START:
             file.seek(0)
-            return {name for _ in range(4) for name in _names_in_pickle(file)}
+            return {name for _ in range(4) for name in _globals_of_pickle(file)}
     if not start.startswith(b"PK"):
         raise ValueError(f"it is a plain pickle, and unpickling can run code; {_SAVE_AGAIN}, or with np.savez")
     with open_zip(path) as archive:
@@ -80,9 +79,9 @@ def _names_in_file(path: Path) -> set[str]:
         if "constants.pkl" in members:
             raise ValueError(f"it is a TorchScript program, which is code; {_SAVE_AGAIN}")
         with archive.open(members["data.pkl"]) as member:
-            return _names_in_pickle(member)
+            return _globals_of_pickle(member)
 
 
-def _names_in_pickle(stream: IO[bytes]) -> set[str]:
+def _globals_of_pickle(stream: IO[bytes]) -> set[str]:
     names = (str(argument) for op, argument, _ in pickletools.genops(stream) if op.name == "GLOBAL")
     return {name.replace(" ", ".").replace("__builtin__", "builtins").replace("copy_reg", "copyreg") for name in names}

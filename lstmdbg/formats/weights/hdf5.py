@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lstmdbg.formats.weights.common import require
+from lstmdbg.formats.containers import require
 from lstmdbg.formats.weights.tensors import from_bfloat16_bits
 from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
@@ -21,13 +21,13 @@ class Contents(NamedTuple):
     attributes: dict[str, dict[str, Any]]  # of every group, by path; the root's is ""
 
 
-def read_hdf5(content: bytes, path: Path) -> Contents:
+def read_hdf5(path: Path, member: str = "") -> Contents:
+    """`member` names it within a zip archive."""
     require("h5py", "Keras")
-    command = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_child.py")), str(FILE_BYTES)]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_child.py")), str(path), member, str(FILE_BYTES)]
+    seconds = _SECONDS + path.stat().st_size / _BYTES_PER_SECOND
     try:
-        child = subprocess.run(
-            command, input=content, capture_output=True, timeout=_SECONDS + len(content) / _BYTES_PER_SECOND
-        )
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
         raise ValueError("it seems damaged: the HDF5 library never finished reading it") from None
     if child.returncode:

@@ -1,17 +1,20 @@
-"""A script: an HDF5 file on stdin; its size, arrays and attributes on stdout. Past the limit in argv, no arrays."""
+"""A script: the size, arrays and attributes of an HDF5 file, on stdout. Past the limit, no arrays."""
 
 import importlib
 import io
 import pickle
 import sys
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 
-def _contents(content: bytes, limit: int) -> tuple[int, dict[str, Any], dict[str, Any]]:
+def _contents(path: str, member: str, limit: int) -> tuple[int, dict[str, Any], dict[str, Any]]:
     h5py = importlib.import_module("h5py")  # an extra, and untyped
-    with h5py.File(io.BytesIO(content), "r") as file:
+    source = zipfile.Path(path, member) if member else Path(path)
+    with h5py.File(io.BytesIO(source.read_bytes()), "r") as file:
         links: dict[str, Any] = {}
         file.visititems_links(links.__setitem__)
         items = {name: file[name] for name, link in links.items() if isinstance(link, h5py.HardLink)}
@@ -37,4 +40,4 @@ def _as_text(value: Any) -> Any:
 
 
 if __name__ == "__main__":
-    pickle.dump(_contents(sys.stdin.buffer.read(), int(sys.argv[1])), sys.stdout.buffer)
+    pickle.dump(_contents(sys.argv[1], sys.argv[2], int(sys.argv[3])), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)

@@ -38,11 +38,11 @@ def open_keras(path: Path) -> KerasFile:
         is_zip = file.read(2) == b"PK"
     if is_zip:
         with open_zip(path) as archive:
-            contents = read_hdf5(archive.read("model.weights.h5"), path)
+            contents = read_hdf5(path, "model.weights.h5")
             config = json.loads(archive.read("config.json"))
             version = json.loads(archive.read("metadata.json"))["keras_version"]
     else:
-        contents = read_hdf5(path.read_bytes(), path)
+        contents = read_hdf5(path)
         config = json.loads(contents.attributes[""].get("model_config", "{}"))
         version = contents.attributes[""].get("keras_version", "3")
     root = "model_weights" if "model_weights" in contents.attributes else ""
@@ -114,6 +114,7 @@ def _unconfigured(name: str, weights: list[Array], hint: str) -> KerasLayer:
         kind = "Embedding" if "embedding" in hint and ranks == [2] else "Dense" if is_dense else ""
     else:
         by_hint = {"dropout": "Dropout", "masking": "Masking", "input": "InputLayer", "gaussian_noise": "GaussianNoise"}
+        by_hint["global"] = "GlobalPooling"
         kind = "" if weights else next((kind for word, kind in by_hint.items() if word in hint), "")
     return KerasLayer(name, kind, weights)
 

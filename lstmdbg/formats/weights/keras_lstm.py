@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import checked
 from lstmdbg.formats.weights.keras_files import Config, KerasLayer
+from lstmdbg.formats.weights.loaded import checked
 from lstmdbg.formats.weights.onnx_activations import Spec, from_spec
 from lstmdbg.model.activations import ACTIVATIONS, Activation
 from lstmdbg.model.arrays import Array

@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import OPTIMIZER_LEFT_OUT, choose_stack, deliver, describe
+from lstmdbg.formats.weights.choosing import choose_stack
 from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer, open_keras
 from lstmdbg.formats.weights.keras_lstm import Version, activation_name, build_layer, own_config
 from lstmdbg.formats.weights.keras_wiring import Wiring, is_noise, is_worth_naming, title, wire
-from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.formats.weights.loaded import HEAD_ASSUMED, OPTIMIZER_LEFT_OUT, LoadedWeights, deliver, describe
 from lstmdbg.formats.weights.named import read_named
 from lstmdbg.model.activations import ACTIVATIONS
 from lstmdbg.model.network import Network
 from lstmdbg.model.problem import Note
-from lstmdbg.wording import listed
+from lstmdbg.wording import counted, listed
 
 
 def read_keras(path: Path, module: str | None) -> LoadedWeights:
@@ -102,14 +102,12 @@ def _caveats(
         gate = network.cells[0].activations["f"].name
         yield Note("assumed", f"{gate} gates, tanh, no masking and no go_backwards: weights alone do not record them")
         if len(chain := [name for name, layer in wiring.layers.items() if layer in used]) > 1:
-            yield Note(
-                "assumed",
-                f"the wiring of {listed(chain)}, from their order and sizes",
-            )
+            yield Note("assumed", f"the wiring of {listed(chain)}, from their order and sizes")
         if any(len(layer.cells) == 2 for layer in network.layers):
             yield Note("assumed", "the two directions are concatenated")
         if network.W_out is not None:
             yield Note("assumed", "the head has no activation; give head if it has")
+            yield HEAD_ASSUMED
     for layer in stack:
         if len(layer.inputs) > 1:
             yield Note(
@@ -124,4 +122,4 @@ def _caveats(
     if noisy := [layer.name for layer in wiring.layers.values() if is_noise(layer)]:
         yield Note("left out", f"dropout and noise, as at inference: {listed(noisy)}")
     if unused := [title(layer) for layer in wiring.layers.values() if layer not in used and is_worth_naming(layer)]:
-        yield Note("left out", f"{len(unused)} other layer{'s' * (len(unused) > 1)}: {listed(unused)}")
+        yield Note("left out", f"{counted(len(unused), 'other layer')}: {listed(unused)}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise, permutations
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose, reachable
+from lstmdbg.formats.weights.choosing import choose, reachable
 from lstmdbg.formats.weights.keras_files import KerasFile, KerasLayer
 from lstmdbg.formats.weights.keras_lstm import own_config
 from lstmdbg.wording import listed
@@ -81,7 +81,7 @@ def _likely_chain(layers: list[KerasLayer], module: str | None) -> list[KerasLay
     stack = [lstms[name] for name in choose(module, lstms)] if module else _stack_by_size(layers, list(lstms.values()))
     embeddings = [each for each in layers if each.kind == "Embedding" and _outputs(each) == _inputs(stack[0])]
     denses = [each for each in layers if each.kind == "Dense"]
-    is_top = len(stack) == len(lstms)
+    is_top = len(stack) == len(lstms) and not any(each.kind == "GlobalPooling" for each in layers)
     heads = denses if is_top and len(denses) == 1 else []
     return [*(embeddings if len(embeddings) == 1 else []), *stack, *heads]
 

@@ -1,14 +1,26 @@
-"""What every reader of weights returns."""
+"""What every reader of weights returns, with the checks and the notes that go into it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from lstmdbg.errors import LstmdbgError
+from lstmdbg.model.activations import DEFAULT_ACTIVATIONS
 from lstmdbg.model.arrays import Array
-from lstmdbg.model.network import Network
+from lstmdbg.model.network import Layer, Network
 from lstmdbg.model.problem import Note
+
+DEFAULTS_ASSUMED = Note("assumed", "sigmoid gates and tanh: the weights do not record activations")
+OPTIMIZER_LEFT_OUT = Note("left out", "the saved optimizer's state and learning rate; optimizer and lr set those here")
+HEAD_ASSUMED = Note(
+    "assumed",
+    "the head reads the LSTM directly. Weights cannot show a mean or a ReLU between the two, which would change y_pred "
+    "and every gradient. To check, save your model's output on the first batch as y_pred in out.npz, and type: "
+    "compare out.npz",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,3 +33,64 @@ class LoadedWeights:
     mask_value: float | None = None
     h0: Sequence[Array] | None = None  # a state stored in the file: for each cell, (1 or samples, units)
     c0: Sequence[Array] | None = None
+
+
+def checked(name: str, array: Array, *shape: int | None) -> Array:
+    """The array, if it holds floats of this shape; None stands for any size but 0."""
+    if array.dtype.kind != "f":
+        raise LstmdbgError(f"{name} does not hold 16, 32 or 64-bit floats: quantised weights cannot be run")
+    if (
+        array.ndim != len(shape)
+        or not array.size
+        or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise LstmdbgError(f"{name} has shape {array.shape}, where this LSTM needs ({wanted})")
+    return array
+
+
+def describe(name: str, layers: Sequence[Layer]) -> Note:
+    cell = layers[0].cells[0]
+    unusual = {gate: each.name for gate, each in cell.activations.items() if each != DEFAULT_ACTIVATIONS[gate]}
+    traits = [
+        f"{cell.inputs} inputs",
+        f"{len(layers)} layers of {cell.hidden} units" if len(layers) > 1 else f"{cell.hidden} units",
+        "bidirectional" if len(layers[0].cells) == 2 else "reverse" if cell.reverse else "",
+        "" if cell.projection is None else f"projected to {cell.outputs}",
+        "" if cell.peepholes is None else "peepholes",
+        "" if cell.biases else "no bias",
+        "" if layers[0].merge == "concat" else f"merged by {layers[0].merge}",
+        *(
+            f"{name} on {' '.join(g for g in unusual if unusual[g] == name)}"
+            for name in dict.fromkeys(unusual.values())
+        ),
+    ]
+    return Note("found", f"LSTM {name}: {', '.join(filter(None, traits))}")
+
+
+def deliver(network: Network, notes: Iterable[Note], described: bool = False, **rest: Any) -> LoadedWeights:
+    """The last step of every reader: check that the parts fit together, and find their type.
+
+    `described` means that the file records the model, and not only its weights.
+    """
+    for depth, (below, above) in enumerate(pairwise(network.layers), 1):
+        if any(cell.inputs != below.outputs for cell in above.cells):
+            raise LstmdbgError(
+                f"layer {depth} takes {above.cells[0].inputs} inputs, but the layer below it gives {below.outputs}"
+            )
+    for depth, layer in enumerate(network.layers):
+        if len({(cell.inputs, layer.merge == "concat" or cell.outputs) for cell in layer.cells}) > 1:
+            raise LstmdbgError(f"the two directions of layer {depth} differ in size")
+    if network.embedding is not None:
+        checked("the embedding", network.embedding, None, network.inputs)
+    if network.W_out is not None:
+        checked("the head's weight", network.W_out, None, network.layers[-1].outputs)
+    if network.b_out is not None:
+        checked("the head's bias", network.b_out, network.outputs)
+    dtype = np.dtype(f"f{min(8, max(cell.W.itemsize for cell in network.cells))}")
+    stated = {"activation", "gate_activation"}
+    if network.W_out is not None:
+        stated |= {"head", "readout"}
+    elif network.readout != "all":  # any read-out can be taken from a bare LSTM that gives all its steps
+        stated.add("readout")
+    return LoadedWeights(network, dtype, tuple(notes), frozenset(stated if described else ()), **rest)

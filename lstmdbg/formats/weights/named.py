@@ -1,14 +1,22 @@
 """A network from named tensors. They record no wiring, so the head and the embedding are matched by shape."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Literal
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import DEFAULTS_ASSUMED, OPTIMIZER_LEFT_OUT, choose, deliver, describe, reachable
-from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.formats.weights.choosing import choose, reachable
+from lstmdbg.formats.weights.loaded import (
+    DEFAULTS_ASSUMED,
+    HEAD_ASSUMED,
+    OPTIMIZER_LEFT_OUT,
+    LoadedWeights,
+    deliver,
+    describe,
+)
 from lstmdbg.formats.weights.schemes import Module, find_modules, other_kind, own_spellings
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Layer, Network
@@ -108,28 +116,35 @@ class _Matrices:
     def chain(
         self, fits: list[str], lstm: str, layers: Sequence[Layer], rivals: Collection[str], taken: list[str]
     ) -> list[str]:
-        """The layers of a deeper head: one that fits the LSTM, and those that take its output in turn."""
-        earlier = set(takewhile(lambda key: not key.startswith((lstm, *fits)), self._tensors))
-        others = [
-            name
-            for name, weight in self.weights.items()
-            if self.keys(name)[0] not in taken
-            and "emb" not in name.rpartition(".")[2].lower()
-            and not (self.keys(name)[0] in earlier and len(weight) == layers[0].cells[0].inputs)  # it feeds the LSTM
-            and all(_kinship(name, rival) <= _kinship(name, lstm) for rival in rivals)
+        """The layers of a deeper head: norms of the LSTM's size, a matrix that fits, and those that take its output."""
+        starts = (lstm, *fits)
+        earlier = set(takewhile(lambda key: not key.startswith(starts), self._tensors))
+
+        def is_ours(name: str) -> bool:
+            return all(_kinship(name, rival) <= _kinship(name, lstm) for rival in rivals)
+
+        norms = [
+            key.removesuffix(".weight")
+            for key, array in self._tensors.items()
+            if key.endswith(".weight") and array.shape == (layers[-1].outputs,) and key not in earlier and is_ours(key)
         ]
-
-        def readers(name: str) -> list[str]:
-            return [other for other in others if self.weights[other].shape[1:] == self.weights[name].shape[:1]]
-
-        chains = ([name, *reachable(name, readers)] for name in fits if not name.endswith("W_out"))
-        return next((chain for chain in chains if len(chain) > 1), [])
+        by_inputs = defaultdict(list)
+        for name, weight in self.weights.items():
+            key = self.keys(name)[0]
+            feeds_lstm = key in earlier and len(weight) == layers[0].cells[0].inputs
+            if key not in taken and not feeds_lstm and "emb" not in _last_part(name) and is_ours(name):
+                by_inputs[weight.shape[1:]].append(name)
+        for first in (name for name in fits if not name.endswith("W_out")):
+            chain = [*norms, first, *reachable(first, lambda name: by_inputs.pop(self.weights[name].shape[:1], ()))]
+            if len(chain) > 1:
+                return chain
+        return []
 
     def _role(self, name: str, layers: Sequence[Layer]) -> Role | None:
         for ending, role in _OWN_NAMES.items():
             if name.endswith(ending):
                 return role
-        width, last_part = self.weights[name].shape[1], name.rpartition(".")[2].lower()
+        width, last_part = self.weights[name].shape[1], _last_part(name)
         fits_head = width == layers[-1].outputs and "emb" not in last_part
         fits_embedding = width == layers[0].cells[0].inputs and len(self.keys(name)) == 1
         if fits_head and fits_embedding:
@@ -140,8 +155,8 @@ class _Matrices:
         found = Note("found", f"{role} {name}: {' × '.join(map(str, self.weights[name].shape))}")
         if not guessed or name.endswith(tuple(_OWN_NAMES)):
             return [found]
-        place = "the head, with nothing between it and the LSTM" if role == "head" else "the embedding"
-        return [found, Note("assumed", f"{name} is {place}: it alone fits the LSTM's size")]
+        guess = Note("assumed", f"{name} is the {role}: it alone fits the LSTM's size")
+        return [found, guess, HEAD_ASSUMED] if role == "head" else [found, guess]
 
 
 def _as_meant(name: str, array: Array) -> Array:
@@ -159,17 +174,23 @@ def _layers(module: Module, tensors: Mapping[str, Array]) -> list[Layer]:
     return module.layers()
 
 
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
 def _kinship(name: str, other: str) -> int:
     """How many leading parts the two dotted names share."""
     return sum(takewhile(bool, map(str.__eq__, name.split("."), other.split("."))))
 
 
 def _unused(tensors: Collection[str], used: Collection[str]) -> Iterator[Note]:
+    in_use = {key[: dot.start()] for key in used for dot in re.finditer(r"\.", key)}
+
     def owner(key: str) -> str:
         """A short name for it that covers nothing in use."""
         layer = key.rpartition(".")[0]
         groups = filter(None, (re.sub(r"\.\d+(\..*)?$", "", layer), layer))
-        return next((group for group in groups if not any(each.startswith(f"{group}.") for each in used)), key)
+        return next((group for group in groups if group not in in_use), key)
 
     unused = [key for key in tensors if key not in used]
     others = [key for key in unused if not re.search(r"(^|\.)(state|param_groups)\.\d+\.", key)]

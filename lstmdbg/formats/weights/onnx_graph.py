@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import reachable, require
+from lstmdbg.formats.containers import require
+from lstmdbg.formats.weights.choosing import reachable
 from lstmdbg.formats.weights.tensors import to_numpy
 from lstmdbg.limits import FILE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
@@ -19,6 +21,7 @@ Node = Any
 RESHAPING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 MOVING = RESHAPING | {"Slice", "Split", "Gather", "Concat"}
 _EVALUATED = MOVING | {"Constant", "Shape", "ReduceSum", "ReduceMean", "ReduceProd", "Mul"}
+_LARGEST_SHAPE = 64  # elements in a constant that might describe a shape
 
 
 def attributes(node: Node) -> dict[str, Any]:
@@ -35,7 +38,7 @@ class Graph:
         self.outputs = [output.name for output in proto.output]
         self.producers: dict[str, Node] = dict(outer.producers) if outer else {}
         self._stored: dict[str, Any] = dict(outer._stored) if outer else {}
-        self._stored |= {tensor.name: tensor for tensor in proto.initializer}
+        self.store(proto.initializer)
         self.consumers: dict[str, list[Node]] = defaultdict(list)
         self._bytes = 0
         for node in self.nodes:
@@ -44,6 +47,9 @@ class Graph:
                 self._stored[node.output[0]] = given["value"]
             for name in filter(None, node.input):
                 self.consumers[name].append(node)
+
+    def store(self, tensors: Iterable[Any]) -> None:
+        self._stored |= {tensor.name: tensor for tensor in tensors}
 
     def with_subgraphs(self) -> Iterator["Graph"]:
         yield self
@@ -130,6 +136,22 @@ class Graph:
     def _spend(self, size: int) -> None:
         self._bytes += size
         check_bytes("the graph's constants", self._bytes, FILE_BYTES)
+
+
+def main_graph(model: Any, opset: int, folder: Path) -> Graph:
+    """With inferred shapes. Inference copies its input several times over, so it gets the weights' sizes alone."""
+    onnx, given = require("onnx", "ONNX"), model.graph
+    outline = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
+    for part in ("node", "input", "output", "value_info"):
+        getattr(outline.graph, part).extend(getattr(given, part))
+    for each in given.initializer:
+        hollow = onnx.TensorProto(name=each.name, dims=each.dims, data_type=each.data_type)
+        outline.graph.initializer.append(hollow if math.prod(each.dims) > _LARGEST_SHAPE else each)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        outline = onnx.shape_inference.infer_shapes(outline)
+    graph = Graph(outline.graph, opset, folder)
+    graph.store(given.initializer)
+    return graph
 
 
 def _data_inputs(node: Node | None) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import checked
+from lstmdbg.formats.weights.loaded import checked
 from lstmdbg.formats.weights.onnx_activations import complement, from_spec, take_spec
 from lstmdbg.formats.weights.onnx_graph import MOVING, Graph, Node, attributes
 from lstmdbg.model.arrays import Array

@@ -1,6 +1,5 @@
 """A network from an ONNX file: its stack of LSTM nodes, with the embedding and the head where they are plain."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import choose_stack, deliver, describe, require
-from lstmdbg.formats.weights.loaded import LoadedWeights
-from lstmdbg.formats.weights.onnx_graph import MOVING, RESHAPING, Graph, Node, attributes
+from lstmdbg.formats.containers import require
+from lstmdbg.formats.weights.choosing import choose_stack
+from lstmdbg.formats.weights.loaded import LoadedWeights, deliver, describe
+from lstmdbg.formats.weights.onnx_graph import MOVING, RESHAPING, Graph, Node, attributes, main_graph
 from lstmdbg.formats.weights.onnx_lstm import LstmNode
 from lstmdbg.formats.weights.onnx_probe import Probe
 from lstmdbg.model.arrays import Array
@@ -74,9 +74,7 @@ def _find_lstms(path: Path) -> dict[str, LstmNode]:
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     if not model.graph.node or not model.opset_import:
         raise ValueError("it is cut short, or holds no graph")
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        model = onnx.shape_inference.infer_shapes(model)
-    nodes = [(node, graph) for graph in Graph(model.graph, opset, path.parent).with_subgraphs() for node in graph.nodes]
+    nodes = [(node, graph) for graph in main_graph(model, opset, path.parent).with_subgraphs() for node in graph.nodes]
     lstms: dict[str, LstmNode] = {}
     for node, graph in nodes:
         if node.op_type == "LSTM" and node.domain in ("", "ai.onnx"):

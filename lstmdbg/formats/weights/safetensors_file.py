@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.formats.weights.common import deliver
-from lstmdbg.formats.weights.loaded import LoadedWeights
+from lstmdbg.formats.weights.loaded import LoadedWeights, deliver
 from lstmdbg.formats.weights.named import read_named
 from lstmdbg.formats.weights.schemes import TOP_LEVEL
 from lstmdbg.formats.weights.tensors import from_bfloat16_bits, placeholder
@@ -24,13 +23,13 @@ def read_safetensors(path: Path, module: str | None) -> LoadedWeights:
         metadata = file.metadata() or {}
     # Its NumPy loader has no bfloat16, so take the bytes.
     entries = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
-    tensors = {name: _as_array(stored) for name, stored in sorted(entries)}
+    tensors = {name: _decoded(stored) for name, stored in sorted(entries)}
     if module is None and "lstmdbg.readout" in metadata:
         return _read_export(tensors, metadata)
     return read_named(tensors, module)
 
 
-def _as_array(stored: dict[str, Any]) -> Array:
+def _decoded(stored: dict[str, Any]) -> Array:
     if stored["dtype"] == "BF16":
         return from_bfloat16_bits(stored["data"]).reshape(stored["shape"])
     if stored["dtype"] in _FLOATS:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.weights.common import checked
+from lstmdbg.formats.weights.loaded import checked
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES, Cell, Layer, reorder
 from lstmdbg.model.problem import Note
@@ -91,14 +91,12 @@ def _pytorch_layers(module: Module) -> list[Layer]:
     depths = {int(match[1]) for name in module.tensors if (match := re.search(r"_l(\d+)", name))}
     directions = ("", "_reverse") if any(name.endswith("_reverse") for name in module.tensors) else ("",)
     suffixes = [f"_l{depth}" for depth in range(len(depths))] or [""]
-    return [Layer(tuple(_pytorch_cell(module, suffix + each) for each in directions)) for suffix in suffixes]
+    kinds = {"_".join(name.split("_")[:2]) for name in module.tensors}
+    return [Layer(tuple(_pytorch_cell(module, kinds, suffix + each) for each in directions)) for suffix in suffixes]
 
 
-def _pytorch_cell(module: Module, suffix: str) -> Cell:
-    def has(kind: str) -> bool:
-        return any(name.startswith(kind) for name in module.tensors)
-
-    projection = module.get(f"weight_hr{suffix}", None, None) if has("weight_hr") else None
+def _pytorch_cell(module: Module, kinds: set[str], suffix: str) -> Cell:
+    projection = module.get(f"weight_hr{suffix}", None, None) if "weight_hr" in kinds else None
     outputs, hidden = (
         [module.get(f"weight_hh{suffix}", None, None).shape[1]] * 2 if projection is None else projection.shape
     )
@@ -106,7 +104,7 @@ def _pytorch_cell(module: Module, suffix: str) -> Cell:
         "ifgo",
         module.get(f"weight_ih{suffix}", 4 * hidden, None),
         module.get(f"weight_hh{suffix}", 4 * hidden, outputs),
-        [module.get(kind + suffix, 4 * hidden) for kind in ("bias_ih", "bias_hh") if has(kind)],
+        [module.get(kind + suffix, 4 * hidden) for kind in ("bias_ih", "bias_hh") if kind in kinds],
         projection=projection,
         reverse=suffix.endswith("_reverse"),
     )

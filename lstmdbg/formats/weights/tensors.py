@@ -18,7 +18,7 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Array]:
     pending: deque[tuple[str, Any]] = deque([("", tree)])
     while pending:
         name, value = pending.popleft()
-        if (array := _as_array(name, value)) is not None:
+        if (array := _leaf(name, value)) is not None:
             tensors[name] = array
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen[id(value)] = value
@@ -27,7 +27,8 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Array]:
     return tensors
 
 
-def _as_array(name: str, value: Any) -> Array | None:
+def _leaf(name: str, value: Any) -> Array | None:
+    """None for what is no tensor."""
     if hasattr(value, "detach"):
         return _from_torch(name, value)
     first = value[0] if isinstance(value, list | tuple) and value else None
