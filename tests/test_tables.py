@@ -75,6 +75,7 @@ SPELLINGS = {
     "underscored dates": ("month,a\n2020_01,1.5\n2020_02,-2.25\n2020_03,3\n", "a", A, 2),
     "serial dates": ("Date,a\n45000,1.5\n45001,-2.25\n45002,3\n", "a", A, 2),
     "minus signs": ("a\n−1\n(2)\n3-\n", "a", [[-1], [-2], [-3]], 2),
+    "full-width digits": ("a\n１．５\n－２．２５\n3\n", "a", A, 2),
     "repeated name": ("a,a\n1.5,10\n-2.25,20\n3,30\n", ["a", "a_2"], AB, 2),
     "empty column": ("a,b,c\n1.5,10,\n-2.25,20,\n3,30,\n", "ab", AB, 2),
     "gaps": ("a,b\nNA,n/a\n1,\n?,2\n#N/A,null\n", "ab", [[NAN, NAN], [1, NAN], [NAN, 2], [NAN, NAN]], 2),
@@ -102,6 +103,8 @@ def test_spellings(table, spelling, name):
     [
         ("a,b\n1,2\n3,about 4\n5,6\n", {}, "line 3, column b: cannot read 'about 4'"),
         ("a,b\n1,oops\n3,4\n5,6\n", {}, "line 2, column b"),
+        ("a,b\noops,2\n3,4\n5,6\n", {}, "line 2, column a: cannot read 'oops'"),
+        ("about 1\t2.5\n3\t4\n5\t6\n", {}, "line 1, column 1"),
         ("a\nabout 2\n3\n4\n", {}, "line 2, column a"),
         ("site,a\nx,oops\nx,3\ny,4\n", {}, "line 2, column a"),
         ("a\n1\noops\n3\n4\n", {}, "line 3, column a"),

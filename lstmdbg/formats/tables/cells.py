@@ -17,6 +17,7 @@ _GROUPED = {
 }
 _THOUSANDS = {"point": re.compile(r"[,'\s]"), "comma": re.compile(r"[.'\s]")}
 _ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
+_ASCII_SIGNS = str.maketrans("−－．", "--.")
 _PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _DATE = re.compile(r"\s*(\d|[^\W\d]{1,9}[-\s./]+\d)")
 
@@ -24,7 +25,7 @@ _DATE = re.compile(r"\s*(\d|[^\W\d]{1,9}[-\s./]+\d)")
 @lru_cache(maxsize=2**10)
 def read_number(cell: str, mark: str | None) -> float | None:
     """NaN for a missing value, None for a word. With no known decimal mark, 1,234 is in doubt and no number."""
-    text = cell.strip().replace("−", "-")
+    text = cell.strip().translate(_ASCII_SIGNS)
     if text.lower() in _MISSING:
         return math.nan
     if text.lower() in ("true", "false"):

@@ -177,20 +177,27 @@ def _counts_its_columns(rows: list[Row]) -> bool:
 def _is_spoiled_data(cells: list[str], kinds: list[Kind]) -> bool:
     """A row with a stray word or with gaps, as against a header such as `month,2023,2024` or a row of units."""
     are_units = len(cells) > 1 and set(cells) <= {"", "-"}
-    return len(cells) >= len(kinds) and not are_units and fit(cells[:1], kinds[:1]) != "words"
+    starts_as_data = fit(cells[:1], kinds[:1]) != "words" or (kinds[0] == "number" and _holds_number(cells[0]))
+    return len(cells) >= len(kinds) and not are_units and starts_as_data
 
 
 def _hides_under_header(rows: list[Row], first: int, kinds: list[Kind]) -> bool:
-    """Whether the row above `first` is data whose only number is spoiled, such as `about 20`, and not the header."""
+    """Whether the row above `first` is data whose first number is spoiled, such as `about 20`, and not the header."""
     if first < 2:
         return False
     above, row, below = rows[first - 2 : first + 1]
     if above.line + 1 != row.line or len(above.cells) != len(row.cells) or is_comment(above.cells):
         return False
-    if _is_title(above.cells, kinds) or _is_title(row.cells, kinds) or kinds.count("number") > 1 or "date" in kinds:
+    if _is_title(above.cells, kinds) or _is_title(row.cells, kinds) or "date" in kinds:
         return False
-    holds_number = any(kind_of(word.strip("~<>?*")) == "number" for cell in row.cells for word in cell.split())
-    return holds_number or any(own == other != "" for own, other in zip(row.cells, below.cells, strict=False))
+    if kinds.count("number") > 1:
+        return kinds[0] == "number" and _has_numbers(row.cells, kinds)
+    repeats = any(own == other != "" for own, other in zip(row.cells, below.cells, strict=False))
+    return repeats or any(map(_holds_number, row.cells))
+
+
+def _holds_number(cell: str) -> bool:
+    return any(kind_of(word.strip("~<>?*")) == "number" for word in cell.split())
 
 
 def _header(above: list[Row], kinds: list[Kind]) -> Row | None:
