@@ -299,6 +299,7 @@ def test_a_mask_spelled_out_as_ops_is_understood(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.h5", "m.weights.h5"])
-def test_a_head_behind_pooling_is_left_out(name, tmp_path):
-    model = sequential(layers.LSTM(3, return_sequences=True), layers.GlobalAveragePooling1D(), layers.Dense(1))
+@pytest.mark.parametrize("between", [layers.GlobalAveragePooling1D, layers.LayerNormalization])
+def test_a_head_behind_pooling_or_a_norm_is_left_out(name, between, tmp_path):
+    model = sequential(layers.LSTM(3, return_sequences=True), between(), layers.Dense(1))
     assert read_weights(saved(model, tmp_path / name)).network.W_out is None

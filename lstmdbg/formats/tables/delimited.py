@@ -25,7 +25,7 @@ DELIMITED = (".csv", ".tsv", ".tab")
 _HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 500, 2**16, 2**20
 _STRETCH_ROWS = 200  # so few that they are freed before Python's cycle collector looks at them
 _FOOTER_ROWS = 30
-_PROBES = 8
+_PROBES = 4  # in each stretch of a column that cannot be read
 _SUMMARY = re.compile(r"\s*(grand )?(totals?|sum|mean|average)\s*:?\s*", re.IGNORECASE)
 
 

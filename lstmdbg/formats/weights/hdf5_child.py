@@ -40,4 +40,4 @@ def _as_text(value: Any) -> Any:
 
 
 if __name__ == "__main__":
-    pickle.dump(_contents(sys.argv[1], sys.argv[2], int(sys.argv[3])), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+    pickle.dump(_contents(sys.argv[1], sys.argv[2], int(sys.argv[3])), sys.stdout.buffer)

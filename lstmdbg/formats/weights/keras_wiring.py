@@ -81,8 +81,9 @@ def _likely_chain(layers: list[KerasLayer], module: str | None) -> list[KerasLay
     stack = [lstms[name] for name in choose(module, lstms)] if module else _stack_by_size(layers, list(lstms.values()))
     embeddings = [each for each in layers if each.kind == "Embedding" and _outputs(each) == _inputs(stack[0])]
     denses = [each for each in layers if each.kind == "Dense"]
-    is_top = len(stack) == len(lstms) and not any(each.kind == "GlobalPooling" for each in layers)
-    heads = denses if is_top and len(denses) == 1 else []
+    norm = {(_outputs(stack[-1]),)}  # the shapes of a normalisation's weights
+    may_intervene = any(each.kind == "GlobalPooling" or {w.shape for w in each.weights} == norm for each in layers)
+    heads = denses if len(stack) == len(lstms) and len(denses) == 1 and not may_intervene else []
     return [*(embeddings if len(embeddings) == 1 else []), *stack, *heads]
 
 
