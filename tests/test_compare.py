@@ -1,4 +1,6 @@
+import gc
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from click.testing import CliRunner
 
 from lstmdbg import Debugger, LstmdbgError
 from lstmdbg.cli import main
+from lstmdbg.explain.compare import search
 from tests import tutorial_lstm
 from tests.setups import all_bits, cells_of, rough_debugger
 
@@ -82,6 +85,54 @@ def test_an_unlisted_slip_has_no_cause(slip, names):
 def test_right_code_matches_in_any_precision(dtype, seed):
     result = compared("", dtype=dtype, seed=seed, steps=5 + 25 * seed, hidden=5 + 5 * seed, outputs=1)
     assert (result.match, result.first, result.cause, result.precision) == (True, None, None, dtype.__name__), result
+
+
+@pytest.mark.parametrize("slip", [*FORWARD, *BACKWARD, "coupled gates", "no square"])
+def test_the_search_of_a_large_model_loses_no_cause(slip, monkeypatch):
+    monkeypatch.setattr(search, "_SMALL_PRODUCTS", 0)
+    for names in ["dW_i"], ["h", "dW_f"]:
+        cause = compared(slip, names, np.float32, seed=3, steps=12).cause
+        assert cause == (FORWARD | BACKWARD).get(slip) or (slip, names) == ("stale c", ["dW_i"])
+
+
+def test_the_search_holds_a_few_tapes_however_many_slips_it_runs():
+    weights, x, y = tutorial_lstm.problem(samples=8, steps=24, hidden=16)
+    theirs, dbg = tutorial_lstm.run(weights, x, y), Debugger(weights=weights, data=x, targets=y, loss="sse")
+
+    def peak(dW_f):
+        tracemalloc.start()
+        dbg.compare({"dW_f": dW_f})
+        return tracemalloc.get_traced_memory()[1]
+
+    dbg.compare(theirs)
+    gc.disable()
+    try:
+        assert 5 * peak(theirs["dW_f"]) > peak(theirs["dW_f"][::-1])
+    finally:
+        gc.enable()
+        tracemalloc.stop()
+
+
+def test_a_students_own_names_and_dicts_by_step():
+    weights, x, y = tutorial_lstm.problem(samples=1)
+    theirs = tutorial_lstm.run(weights, x, y)
+    names = {"dWf": "dW_f", "dbc": "db_g", "dWhy": "dW_out", "dby": "db_out", "f_t": "f_gate", "c_bar": "g_gate"}
+    arrays = {name: theirs[ours] for name, ours in names.items()} | {"Wf": weights["W_f"], "y_hat": theirs["y_pred"]}
+    arrays["hs"] = {-1: np.zeros((5, 1))} | {t: theirs["h"][0, t, :, None] for t in reversed(range(6))}
+    dbg = Debugger(weights=weights, data=x, targets=y, loss="sse")
+    result = dbg.compare(arrays)
+    assert result.match and set(result.errors) == set(arrays)
+    assert "sign" in str(dbg.compare({"dWf": -theirs["dW_f"]}))
+    with pytest.raises(LstmdbgError, match="transpose it"):
+        dbg.compare({"h": theirs["h"][0].T})
+
+
+def test_dropout_masks_that_came_with_the_data_are_used():
+    random = np.random.default_rng(0)
+    data = {"x": random.normal(size=(3, 5, 2)), "dropout_masks": 2.0 * random.integers(0, 2, (1, 3, 5, 4))}
+    dbg = Debugger(data=data, hidden=4, layers=2, batch=2)
+    dbg.run("goto op=y_pred")
+    assert dbg.compare({"h": dbg.eval("seq(h)")}).match
 
 
 def test_float32_that_was_widened_matches_and_a_small_real_error_does_not():
@@ -181,7 +232,11 @@ def test_a_frameworks_output_has_both_directions_and_zeros_at_padding():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"dWf": np.zeros((5, 8))}, "did you mean dW_f"),
+        ({"dw_f": np.zeros((5, 8))}, "did you mean dW_f"),
+        ({"df": np.zeros((2, 6, 5))}, "df_gate, or dz_f"),
+        ({"h": np.zeros((2, 7, 5))}, "leave out the initial state"),
+        ({"z": np.zeros((2, 6, 8))}, "pre-activations"),
+        ({"h": {0: np.zeros(5), 2: np.zeros(5)}}, "real numbers"),
         ({"h": np.zeros((6, 2, 5))}, "swap its first two axes"),
         ({"h": np.zeros((9, 6, 5))}, "batch of 2"),
         ({"dW_f": np.zeros((8, 5))}, "transpose it"),

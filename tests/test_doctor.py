@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lstmdbg import Debugger, LstmdbgError
 from lstmdbg.cli import main
 from lstmdbg.explain.doctor import survey
+from lstmdbg.model.engine import Engine
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((64, 6, 2))
@@ -137,6 +138,13 @@ def test_the_bound_takes_in_the_cursor_and_can_be_given():
     assert debugger.run("doctor").iterations == 5101
     with pytest.raises(LstmdbgError, match="1 or more"):
         debugger.run("doctor 0")
+
+
+def test_the_rules_run_few_iterations_again(monkeypatch):
+    begin, begun = Engine.begin, []
+    monkeypatch.setattr(Engine, "begin", lambda *given: begun.append(1) or begin(*given))
+    result = Debugger(**SOUND | {"targets": Y[::-1], "iterations": 8, "batch": 64, "lr": 0.001}).run("doctor 8")
+    assert result.trials and len(begun) <= (1 + result.trials) * (8 + 6)
 
 
 def test_a_run_cut_short_is_not_condemned():

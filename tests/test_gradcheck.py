@@ -3,6 +3,7 @@ import pytest
 
 from lstmdbg import Debugger, LstmdbgError
 from lstmdbg.debugger.control import Control
+from lstmdbg.explain import gradcheck
 from lstmdbg.model import iteration
 from tests.explain_support import edited_debugger
 from tests.setups import all_bits
@@ -79,6 +80,24 @@ def test_sampling_finds_one_wrong_element(monkeypatch):
     result = Debugger().run("gradcheck")
     assert (result.sampled, result.wrong) == (True, ["dW_f"])
     assert "Sampled" in str(result)
+
+
+@pytest.mark.parametrize("lane", [None, 0, 3])
+def test_a_costly_model_has_its_blocks_checked_together_and_none_hides_another(lane, monkeypatch):
+    right, runs = iteration.weight_gradients, []
+
+    def a_little_wrong(tape, gradients, at):
+        right(tape, gradients, at)
+        if at == lane:
+            gradients["W", at][8:16, :-1] *= 1.01
+
+    begin = gradcheck.Replica.begin
+    monkeypatch.setattr(gradcheck.Replica, "begin", lambda *given: runs.append(1) or begin(*given))
+    monkeypatch.setattr(iteration, "weight_gradients", a_little_wrong)
+    monkeypatch.setattr(gradcheck, "_seconds", lambda _: 1)
+    result = Debugger(hidden=8, layers=2, bidirectional=True, forget_bias=-3).run("gradcheck")
+    assert result.wrong == {None: [], 0: ["dW_f_l0"], 3: ["dW_f_l1_reverse"]}[lane]
+    assert result.wrong or len(runs) < len(result.verdicts)
 
 
 def test_all_takes_every_element():

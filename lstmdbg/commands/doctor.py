@@ -16,10 +16,10 @@ def doctor(shell: Shell, text: str) -> Result:
     """
     from lstmdbg.explain.doctor.diagnosis import diagnose
     from lstmdbg.explain.doctor.setup import Setup
-    from lstmdbg.views.doctor import as_data, report
+    from lstmdbg.views.doctor import doctor_data, doctor_report
 
     bound = whole_number(text, "a count of 1 or more iterations", least=1) if text else None
     session = shell.session
     setup = Setup(session.problem, shell.inputs.settings, session.timeline.edits)
     diagnosis = diagnose(setup, shell.control, session.position.iteration, bound)
-    return Result(report(diagnosis), as_data(diagnosis))
+    return Result(doctor_report(diagnosis), doctor_data(diagnosis))

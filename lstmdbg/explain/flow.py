@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmdbg.debugger.view import View
-from lstmdbg.explain.trial import Trial, entering_only_at
+from lstmdbg.explain.replica import Replica, entering_only_at
 from lstmdbg.model.arrays import Array, norm
 from lstmdbg.model.dataset import Upstream
 from lstmdbg.model.tape import CellTape
@@ -41,18 +41,17 @@ class CellFlow:
 
 def flow(view: View) -> list[CellFlow]:
     """For each cell, over the whole of the view's iteration."""
-    trial, control = Trial.of(view), view.player.control
+    replica, control = Replica.of(view), view.player.control
     if not view.engine.has_backward:
         random = np.random.default_rng(0)
-        seeds = [random.standard_normal((trial.dataset.samples, cell.outputs)) for cell in trial.network.cells]
-        trial = trial.seeded(Upstream(np.zeros(trial.output_shape), [seed / norm(seed) for seed in seeds]))
+        seeds = [random.standard_normal((replica.dataset.samples, cell.outputs)) for cell in replica.network.cells]
+        replica = replica.seeded(Upstream(np.zeros(replica.output_shape), [seed / norm(seed) for seed in seeds]))
     flows: list[CellFlow] = []
     with np.errstate(all="ignore"):
-        whole = [(_over_time(tape), _paths(tape)) for tape in trial.backward().tape.cells]
+        whole = [(_over_time(tape), _paths(tape)) for tape in replica.backward().tape.cells]
         for lane, (measured, paths) in enumerate(whole):
             control.report("following the gradient", lane, len(whole))
-            entries = np.array([path[0] if len(path) else 0 for path in paths])
-            tape = trial.backward([entering_only_at(trial.schedule, lane, entries)]).tape.cells[lane]
+            tape = _followed_alone(replica, lane, paths)
             times = tape.in_time(np.arange(tape.steps))[max(paths, key=len)]
             sizes = _AlongPaths(tape, paths)
             signal = np.full(tape.steps, np.nan)
@@ -60,8 +59,18 @@ def flow(view: View) -> list[CellFlow]:
             reach = int(np.flatnonzero(~(sizes.signal < DEAD)).max(initial=0))
             death = sizes.death(times, reach) if reach + 1 < len(times) else None
             entry = int(times[0]) if len(times) else None
-            flows.append(CellFlow(*trial.schedule.lanes[lane], *measured, entry, signal, reach, death))
+            flows.append(CellFlow(*replica.schedule.lanes[lane], *measured, entry, signal, reach, death))
     return flows
+
+
+def _followed_alone(replica: Replica, lane: int, paths: list[Array]) -> CellTape:
+    entries = np.array([path[0] if len(path) else 0 for path in paths])
+    return replica.backward([entering_only_at(replica.schedule, lane, lambda _: entries)], lane).tape.cells[lane]
+
+
+def half_life(forget: Array | float) -> Array:
+    """In steps, under a forget gate that stays at this level."""
+    return np.where(forget >= 1, np.inf, np.log(0.5) / np.log(np.maximum(forget, 0)))
 
 
 def _sizes(array: Array, axis: int | tuple[int, ...]) -> Array:
@@ -78,15 +87,8 @@ def _over_time(tape: CellTape) -> tuple[Array, Array, Array, Array, Array]:
         tape.in_time(_sizes(np.where(real, each, 0), (1, 2))) for each in (tape.dh, tape.dc, tape.dh_prev, tape.dc_prev)
     )
     forget = np.where(real, np.abs(tape.f_gate, dtype=float), 0)
-    by_unit = forget.sum(axis=(0, 2)) / real.sum()
-    half_life = np.where(by_unit >= 1, np.inf, np.log(0.5) / np.log(by_unit))
-    return (
-        dh,
-        dc,
-        by_c / (by_c + by_h),
-        tape.in_time(forget.mean(axis=1).sum(axis=1) / tape.mask.sum(axis=1)),
-        half_life,
-    )
+    by_step, by_unit = forget.mean(axis=1).sum(axis=1) / tape.mask.sum(axis=1), forget.sum(axis=(0, 2)) / real.sum()
+    return dh, dc, by_c / (by_c + by_h), tape.in_time(by_step), half_life(by_unit)
 
 
 def _paths(tape: CellTape) -> list[Array]:

@@ -7,7 +7,6 @@ from rich.text import Text
 
 from lstmdbg.explain.compare import Comparison
 from lstmdbg.explain.compare.rows import TOLERANCES, Row
-from lstmdbg.model.schedule import START
 from lstmdbg.views.gradcheck import Lanes
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, line, number, plain
 from lstmdbg.wording import counted
@@ -24,7 +23,7 @@ def row_name(row: Row, rows: list[Row], lanes: Lanes) -> str:
 
 def compare_report(found: Comparison, lanes: Lanes) -> Group:
     rows: list[list[str | Text]] = []
-    for row in sorted(found.rows, key=lambda row: row.gap.op if row.gap else START):
+    for row in sorted(found.rows, key=lambda row: row.parts_at):
         since = "" if row.gap is None or row.gap.t is None else f" from t={row.gap.t}"
         verdict = plain(f"differs{since}", BAD) if row.gap else plain("matches", GOOD)
         rows.append([plain(row_name(row, found.rows, lanes), NAME), number(row.largest, 2), _share(row.error), verdict])
@@ -75,7 +74,8 @@ def _no_cause(found: Comparison) -> list[Text]:
         )
         lines.append(plain("mse is the mean of the squared errors; sse is half their sum."))
     elif found.factor is not None:
-        lines.append(plain(f"All that differs is {number(found.factor, 6)} times ours: check how your loss is scaled."))
+        suspect = "the sign of your error" if found.factor < 0 else "how your loss is scaled"
+        lines.append(plain(f"All that differs is {number(found.factor, 6)} times ours: check {suspect}."))
     elif found.precision.itemsize == 8 and max(row.error for row in found.rows) < TOLERANCES[4]:
         lines.append(plain("The differences are as small as float32's rounding. If part of your code runs"))
         lines.append(plain("in float32, save the arrays as float32."))

@@ -10,14 +10,14 @@ from rich.text import Text
 
 from lstmdbg.explain.doctor.diagnosis import Cause, Diagnosis
 from lstmdbg.explain.doctor.finding import SEVERITIES, Finding
-from lstmdbg.explain.doctor.trials import Attempt, Outcome
+from lstmdbg.explain.doctor.trials import Outcome, Trial
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, line, number, plain
 from lstmdbg.wording import counted
 
 _STYLES = {"error": BAD, "warning": WARN, "note": FAINT}
 
 
-def report(diagnosis: Diagnosis) -> RenderableType:
+def doctor_report(diagnosis: Diagnosis) -> RenderableType:
     parts = [part for cause in diagnosis.causes for part in _cause(cause)]
     return Group(*parts, _verdict(diagnosis), plain(_extent(diagnosis), FAINT))
 
@@ -33,7 +33,7 @@ def _cause(cause: Cause) -> Iterator[RenderableType]:
     yield Padding(grid([plain(label, FAINT), text] for label, text in rows), (0, 0, 1, 2), expand=False)
 
 
-def _trial(trial: Attempt, finding: Finding) -> Text:
+def _trial(trial: Trial, finding: Finding) -> Text:
     verdict = ("helps", GOOD) if trial.helps else ("removes it", GOOD) if trial.cures else ("is not enough", WARN)
     if trial.cures and not trial.helps and "no-better-than-baseline" in trial.remaining:
         verdict = "removes it, but a baseline still wins", WARN
@@ -78,7 +78,7 @@ def _extent(diagnosis: Diagnosis) -> str:
     )
 
 
-def as_data(diagnosis: Diagnosis) -> dict[str, Any]:
+def doctor_data(diagnosis: Diagnosis) -> dict[str, Any]:
     """`rules` names the errors and warnings, each cause followed by its symptoms."""
     serious = [cause for cause in diagnosis.causes if cause.finding.severity != "note"]
     named = [each for cause in serious for each in (cause.finding, *cause.symptoms)]

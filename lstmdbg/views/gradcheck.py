@@ -7,7 +7,8 @@ import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from lstmdbg.explain.gradcheck import TOLERANCE, Block, Check
+from lstmdbg.explain.differences import TOLERANCE
+from lstmdbg.explain.gradcheck import Block, Check
 from lstmdbg.views.text import BAD, FAINT, GOOD, NAME, WARN, grid, number, plain
 from lstmdbg.wording import counted
 
@@ -42,7 +43,7 @@ def gradcheck_report(check: Check, lanes: Lanes, iteration: int) -> Group:
     verdicts = dict.fromkeys(block.verdict for block in check.blocks)
     parts += [plain(_VERDICTS[verdict][2], FAINT) for verdict in verdicts if _VERDICTS[verdict][2]]
     if any(block.checked < block.size for block in check.blocks):
-        parts.append(plain("Sampled: some elements one by one, and each whole block along random directions.", FAINT))
+        parts.append(plain("Sampled: some elements, and each whole block along random directions.", FAINT))
         parts.append(plain("`gradcheck all` takes every element.", FAINT))
     if check.gradient_edits:
         parts.append(plain("Left out, as they change the gradient on purpose:", WARN))

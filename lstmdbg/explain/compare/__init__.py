@@ -11,12 +11,11 @@ from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.timeline import BEGINNING
 from lstmdbg.explain.compare.conventions import OURS, Convention, conventions
 from lstmdbg.explain.compare.hypothesis import Hypothesis
-from lstmdbg.explain.compare.rows import TOLERANCES, Row, row_of
+from lstmdbg.explain.compare.rows import TOLERANCES, Row, first_difference, row_of
 from lstmdbg.explain.compare.search import find_causes
-from lstmdbg.explain.compare.theirs import Given, precision_of, read_given
-from lstmdbg.explain.trial import Trial
+from lstmdbg.explain.compare.theirs import Given, by_name, precision_of, read_given
+from lstmdbg.explain.replica import Replica
 from lstmdbg.model.iteration import Iteration
-from lstmdbg.model.schedule import START
 
 _OTHER_LOSS = {"mse": "sse", "sse": "mse"}
 
@@ -34,42 +33,37 @@ class Comparison:
     gave_probabilities: bool = False  # where ce takes y_pred for logits
 
     @property
-    def parts_at(self) -> int:
-        """The op of the first difference; START if there is none."""
-        return min((row.gap.op for row in self.rows if row.gap), default=START)
-
-    @property
     def first(self) -> Row | None:
-        return next((row for row in self.rows if row.gap and row.gap.op == self.parts_at), None)
+        return first_difference(self.rows)
 
 
 def compare(session: Session, arrays: Mapping[str, Any]) -> Comparison:
-    arrays = {str(key): value for key, value in arrays.items()}
-    trial = Trial.of(session.side_view(session.timeline, BEGINNING))
+    arrays = by_name(arrays)
+    replica = Replica.of(session.side_view(session.timeline, BEGINNING))
     with np.errstate(all="ignore"):
-        found = _compare(trial, arrays, session.control)
-        loss = _OTHER_LOSS.get(trial.training.loss) if session.engine.trains else None
+        found = _compare(replica, arrays, session.control)
+        loss = _OTHER_LOSS.get(replica.training.loss) if session.engine.trains else None
         # No factor on the gradients gives the weights after the update, so those need a run with the other loss.
         updated = any(row.gap and row.given.kind == "parameter" for row in found.rows)
         if loss and updated and not found.causes:
-            other = _compare(replace(trial, training=replace(trial.training, loss=loss)), arrays, session.control)
+            other = _compare(replace(replica, training=replace(replica.training, loss=loss)), arrays, session.control)
             if other.first is None or other.causes:
                 return replace(found, other_loss=(loss, other.causes[0].cause if other.causes else None))
     return found
 
 
-def _compare(trial: Trial, arrays: Mapping[str, Any], control: Control) -> Comparison:
+def _compare(replica: Replica, arrays: Mapping[str, Any], control: Control) -> Comparison:
     """Our side runs in float64, so that only their rounding counts."""
-    exact = replace(trial, dtype=np.float64)
+    exact = replace(replica, dtype=np.float64)
     run = _finished(exact, control)
     given, notes = read_given(arrays, run)
     given = sorted((_at_its_stage(each, run, notes) for each in given), key=lambda each: each.ready_at(run))
-    precision = min(precision_of(arrays, given), trial.dtype, key=lambda dtype: dtype.itemsize)
-    rounded = run if precision == np.float64 else _finished(replace(trial, dtype=precision), control)
+    precision = min(precision_of(arrays, given), replica.dtype, key=lambda dtype: dtype.itemsize)
+    rounded = run if precision == np.float64 else _finished(replace(replica, dtype=precision), control)
     found = Comparison([row_of(each, run, rounded) for each in given], precision, notes, [])
     if found.first is None:
         return found
-    if run.dropout_masks:
+    if run.dropout_masks and run.dataset.dropout_masks is None:
         notes.append("Dropout is on, and your masks are not ours: compare with dropout=0.")
     found = replace(found, factor=_common_factor(found.rows, run), gave_probabilities=_are_probabilities(given, run))
 
@@ -79,7 +73,7 @@ def _compare(trial: Trial, arrays: Mapping[str, Any], control: Control) -> Compa
     way, causes, tried = known or OURS, list[Hypothesis](), 0
     scaled = replace(found, rows=[row_of(each.times(way.factor), run, rounded) for each in given], factor=None)
     if scaled.first:
-        fits, tried = find_causes(exact, run, scaled.rows, scaled.first, [OURS] if known else usual, control)
+        fits, tried = find_causes(exact, run, scaled.rows, [OURS] if known else usual, rounded is not run, control)
         if not fits:
             return replace(found if way.setting or way is OURS else replace(scaled, convention=way), tried=tried)
         causes, way = [cause for cause, _ in fits], known or fits[0][1]
@@ -98,9 +92,9 @@ def _are_probabilities(given: list[Given], run: Iteration) -> bool:
     return any(p.min() >= 0 and np.allclose(p.sum(axis=-1), 1, atol=TOLERANCES[2]) for p in rows)
 
 
-def _finished(trial: Trial, control: Control) -> Iteration:
+def _finished(replica: Replica, control: Control) -> Iteration:
     control.check()
-    run = trial.begin()
+    run = replica.begin()
     run.advance(run.schedule.last)
     return run
 

@@ -10,32 +10,18 @@ from itertools import product
 import numpy as np
 
 from lstmdbg.explain.compare.hypothesis import Hypothesis, with_activations
-from lstmdbg.explain.trial import Trial, entering_only_at
-from lstmdbg.model import access
+from lstmdbg.explain.replica import Replica, entering_only_at, keep_loss_at, last_loss_only, last_real_steps
 from lstmdbg.model.activations import Activation
 from lstmdbg.model.iteration import Iteration, Override
 from lstmdbg.model.tape import CellTape
 
-_CACHED = (
-    "hx",
-    "z_f",
-    "z_i",
-    "z_g",
-    "z_peep",
-    "f_gate",
-    "i_gate",
-    "g_gate",
-    "o_gate",
-    "c_prev",
-    "c",
-    "c_act",
-    "h_cell",
-)
+_GATES = ("z_f", "z_i", "z_g", "z_peep", "f_gate", "i_gate", "g_gate", "o_gate")
+_CACHED = ("hx", *_GATES, "c_prev", "c", "c_act", "h_cell")
 _SLOPES = {"fio": "the gates", "g": "g", "c": "c"}
 
 
-def backward_slips(trial: Trial) -> Iterator[Hypothesis]:
-    schedule, last = trial.schedule, trial.dataset.steps - 1
+def backward_slips(replica: Replica) -> Iterator[Hypothesis]:
+    schedule, last = replica.schedule, replica.dataset.steps - 1
 
     def in_cells(op: str, step: int, change: Callable[[CellTape], None]) -> list[Override]:
         lanes = range(len(schedule.lanes))
@@ -47,10 +33,10 @@ def backward_slips(trial: Trial) -> Iterator[Hypothesis]:
             words = f"{what} {'are' if weights and biases else 'is'} assigned at each step, not added to"
             overwritten = in_cells("dh_prev", 0, partial(_keep_one_step, step, weights, biases))
             yield Hypothesis("gradient-not-accumulated", words, overwritten)
-            yield Hypothesis("gradient-not-accumulated", words, [*overwritten, _head_from_step(trial, step)])
+            yield Hypothesis("gradient-not-accumulated", words, [*overwritten, _head_from_step(replica, step)])
 
     for groups in (("fio", "g", "c"), ("fio", "g"), ("fio",), ("g", "c"), ("g",), ("c",), ("fio", "c")):
-        network = with_activations(trial, "".join(groups), _applied_twice)
+        network = with_activations(replica, "".join(groups), _applied_twice)
         where = ", ".join(_SLOPES[each] for each in groups)
         words = f"the derivative activates a value that is already activated, for {where}"
         yield Hypothesis("derivative-of-activated", words, network=network)
@@ -64,11 +50,11 @@ def backward_slips(trial: Trial) -> Iterator[Hypothesis]:
     yield Hypothesis("last-cache-only", words, last_cache)
     yield Hypothesis("last-cache-only", words, last_cache + in_cells("dy_pred", 0, _last_h))
 
-    yield from _last_loss_only(trial)
+    yield from _last_loss_only(replica)
     for names, zeroed in product(("c", "h", "hc"), (False, True)):
         words = f"the earlier step does not get {' or '.join(f'd{name}_prev' for name in names)}"
-        frames = product(names, range(len(schedule.lanes)), range(last + 1))
-        yield Hypothesis("carry-dropped", words, [_dropped_carry(trial, *frame, zeroed) for frame in frames])
+        frames = product(names, range(len(schedule.lanes)), range(last + 1), [zeroed])
+        yield Hypothesis("carry-dropped", words, (_dropped_carry(replica, *frame) for frame in frames))
 
 
 def _in_cell(change: Callable[[CellTape], None], lane: int, run: Iteration) -> None:
@@ -80,20 +66,13 @@ def _keep_one_step(step: int, weights: bool, biases: bool, tape: CellTape) -> No
     tape.hx = np.where((np.arange(tape.steps) != step)[:, None, None] & columns[:, None], 0, tape.hx)
 
 
-def _keep_loss_at(times: object, run: Iteration) -> None:
-    """Zero dy_pred but at one t of each sample."""
-    others = np.arange(run.schedule.steps)[:, None] != np.reshape(np.asarray(times), (-1, 1, 1))
-    dy = run.head.dy_pred
-    access.write(run, "dy_pred", 0, 0, run.done, np.broadcast_to(others, dy.shape), np.zeros_like(dy))
-
-
-def _head_from_step(trial: Trial, step: int) -> Override:
+def _head_from_step(replica: Replica, step: int) -> Override:
     def again(run: Iteration) -> None:
         if run.head.all_steps:
-            _keep_loss_at(step, run)
+            keep_loss_at(run, step)
             run.head.backward(run.parameters, run.gradients)
 
-    return Override(trial.schedule.index_of("dW", len(trial.network.cells) - 1), again)
+    return Override(replica.schedule.index_of("dW", len(replica.network.cells) - 1), again)
 
 
 def _applied_twice(activation: Activation) -> Activation:
@@ -119,18 +98,19 @@ def _last_h(tape: CellTape) -> None:
     tape.h[:-1] = tape.h[-1]
 
 
-def _last_loss_only(trial: Trial) -> Iterator[Hypothesis]:
-    if trial.network.readout != "all":
+def _last_loss_only(replica: Replica) -> Iterator[Hypothesis]:
+    if replica.network.readout != "all":
         return
-    schedule, mask, words = trial.schedule, trial.dataset.mask, "only the last step's loss gradient enters"
-    last = np.array(schedule.steps - 1) - (0 if mask is None else mask[:, ::-1].argmax(axis=1))
-    yield Hypothesis("last-loss-only", words, [Override(schedule.index_of("dy_pred"), partial(_keep_loss_at, last))])
+    schedule, words = replica.schedule, "only the last step's loss gradient enters"
+    yield Hypothesis("last-loss-only", words, [last_loss_only(schedule)])
     # Or the head still learns from every step, and only the cell's share is lost.
-    if len(top := trial.network.layers[-1].cells) == 1 and not top[0].reverse:
-        yield Hypothesis("last-loss-only", words, [entering_only_at(schedule, len(schedule.lanes) - 1, last)])
+    if len(top := replica.network.layers[-1].cells) == 1 and not top[0].reverse:
+        yield Hypothesis(
+            "last-loss-only", words, [entering_only_at(schedule, len(schedule.lanes) - 1, last_real_steps)]
+        )
 
 
-def _dropped_carry(trial: Trial, name: str, lane: int, step: int, zeroed: bool) -> Override:
+def _dropped_carry(replica: Replica, name: str, lane: int, step: int, zeroed: bool) -> Override:
     """The dc_prev or dh_prev of a real step is 0, or is computed and then taken out of the sum that it went into."""
 
     def drop(run: Iteration) -> None:
@@ -142,4 +122,4 @@ def _dropped_carry(trial: Trial, name: str, lane: int, step: int, zeroed: bool) 
             getattr(tape, f"d{name}")[step - 1] -= carry * tape.mask[step]
 
     op, at = (f"d{name}_prev", step) if zeroed else (f"d{name}", max(step - 1, 0))
-    return Override(trial.schedule.index_of(op, lane, at), drop)
+    return Override(replica.schedule.index_of(op, lane, at), drop)

@@ -8,7 +8,7 @@ from itertools import permutations, product
 import numpy as np
 
 from lstmdbg.explain.compare.hypothesis import Change, Hypothesis, with_activations
-from lstmdbg.explain.trial import Trial
+from lstmdbg.explain.replica import Replica
 from lstmdbg.model.activations import ACTIVATIONS
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration, Override
@@ -24,19 +24,19 @@ _GATE_ACTIVATIONS = {
 _LONGEST_ODD_CHUNK = 64
 
 
-def forward_slips(trial: Trial) -> Iterator[Hypothesis]:
+def forward_slips(replica: Replica) -> Iterator[Hypothesis]:
     for amount, words in ((1, "1 is added to the forget gate's bias"), (-1, "the forget gate's bias lacks a 1")):
-        yield Hypothesis("forget-bias", words, _forget_bias(trial, amount))
-    yield from _biases(trial)
+        yield Hypothesis("forget-bias", words, _forget_bias(replica, amount))
+    yield from _biases(replica)
     for name, words in _GATE_ACTIVATIONS.items():
-        network = with_activations(trial, "fio", lambda _, name=name: ACTIVATIONS[name])  # type: ignore[misc]
+        network = with_activations(replica, "fio", lambda _, name=name: ACTIVATIONS[name])  # type: ignore[misc]
         yield Hypothesis("gate-activation", f"the gates use {words}", network=network)
     for way, words in ((-1, "the weights are applied to [x, h_prev]"), (1, "weights for [x, h_prev] meet [h_prev, x]")):
         yield from _rearranged(
-            trial, "concat-order", words, partial(_roll, way), "the columns of dW are for [x, h_prev]"
+            replica, "concat-order", words, partial(_roll, way), "the columns of dW are for [x, h_prev]"
         )
-    yield from _transposed(trial)
-    yield from _gate_orders(trial)
+    yield from _transposed(replica)
+    yield from _gate_orders(replica)
 
 
 def _weights(change: Change, after: int = START) -> Override:
@@ -45,15 +45,15 @@ def _weights(change: Change, after: int = START) -> Override:
     )
 
 
-def _forget_bias(trial: Trial, amount: float) -> list[Override]:
+def _forget_bias(replica: Replica, amount: float) -> Iterator[Override]:
     def add(lane: int, step: int, run: Iteration) -> None:
         run.tape.cells[lane].z_f[step] += amount
 
-    frames = product(range(len(trial.network.cells)), range(trial.dataset.steps))
-    return [Override(trial.schedule.index_of("z", *frame), partial(add, *frame)) for frame in frames]
+    frames = product(range(len(replica.network.cells)), range(replica.dataset.steps))
+    return (Override(replica.schedule.index_of("z", *frame), partial(add, *frame)) for frame in frames)
 
 
-def _biases(trial: Trial) -> Iterator[Hypothesis]:
+def _biases(replica: Replica) -> Iterator[Hypothesis]:
     def scaled(which: slice, factor: float) -> list[Override]:
         def scale(W: Array, cell: Cell) -> None:
             W[:, cell.W.shape[1] :][:, which] *= factor
@@ -62,13 +62,13 @@ def _biases(trial: Trial) -> Iterator[Hypothesis]:
 
     yield Hypothesis("bias-dropped", "the gates' biases are left out", scaled(slice(None), 0))
     yield Hypothesis("bias-doubled", "the gates' biases are added twice", scaled(slice(None), 2))
-    if any(len(cell.biases) > 1 for cell in trial.network.cells):
+    if any(len(cell.biases) > 1 for cell in replica.network.cells):
         for k, name in enumerate(("the input bias (bias_ih)", "the recurrent bias (bias_hh)")):
             yield Hypothesis("bias-dropped", f"{name} is left out; both must be added", scaled(slice(k, k + 1), 0))
             yield Hypothesis("bias-doubled", f"{name} is added twice", scaled(slice(k, k + 1), 2))
 
 
-def _rearranged(trial: Trial, cause: str, words: str, change: Change, only_gradients: str) -> Iterator[Hypothesis]:
+def _rearranged(replica: Replica, cause: str, words: str, change: Change, only_gradients: str) -> Iterator[Hypothesis]:
     """Their dW may be laid out as they use the weights or as they store them; or it alone may be laid out wrongly."""
 
     def put_back(dW: Array, cell: Cell) -> None:
@@ -76,11 +76,9 @@ def _rearranged(trial: Trial, cause: str, words: str, change: Change, only_gradi
         change(places, cell)
         dW.flat[places] = dW.copy()
 
-    changes = [_weights(change)]
-    yield Hypothesis(cause, words, changes)
-    if trial.engine.has_backward:
-        yield Hypothesis(cause, words, changes, layout=put_back)
-        yield Hypothesis(cause, only_gradients, layout=change)
+    yield Hypothesis(cause, words, [_weights(change)], layouts=(None, put_back))
+    if replica.engine.has_backward:
+        yield Hypothesis(cause, only_gradients, layouts=(change,))
 
 
 def _roll(way: int, W: Array, cell: Cell) -> None:
@@ -88,7 +86,7 @@ def _roll(way: int, W: Array, cell: Cell) -> None:
     W[:, :width] = np.roll(W[:, :width], way * cell.inputs, axis=1)
 
 
-def _transposed(trial: Trial) -> Iterator[Hypothesis]:
+def _transposed(replica: Replica) -> Iterator[Hypothesis]:
     def transpose(sides: tuple[str, ...], gates: str, W: Array, cell: Cell) -> None:
         columns = {"recurrent": slice(cell.outputs), "input": slice(cell.outputs, cell.W.shape[1])}
         for side, gate in product(sides, gates):
@@ -103,18 +101,18 @@ def _transposed(trial: Trial) -> Iterator[Hypothesis]:
         blocks = f"the {' and '.join(sides)} block of {'each gate' if gates == GATES else 'W_' + gates}"
         change = partial(transpose, sides, gates)
         yield from _rearranged(
-            trial, cause, f"{blocks} is transposed", change, f"the gradient of {blocks} is transposed"
+            replica, cause, f"{blocks} is transposed", change, f"the gradient of {blocks} is transposed"
         )
-    if trial.engine.has_backward:
+    if replica.engine.has_backward:
         change = partial(transpose, ("recurrent",), GATES)
         yield Hypothesis(
-            cause, "dh_prev uses W_h, not its transpose", [_weights(change, trial.schedule.index_of("dy_pred"))]
+            cause, "dh_prev uses W_h, not its transpose", [_weights(change, replica.schedule.index_of("dy_pred"))]
         )
-    if (W_out := trial.network.W_out) is not None and W_out.shape == W_out.T.shape:
+    if (W_out := replica.network.W_out) is not None and W_out.shape == W_out.T.shape:
         yield Hypothesis(cause, "W_out is transposed", [Override(START, transpose_head)])
 
 
-def _gate_orders(trial: Trial) -> Iterator[Hypothesis]:
+def _gate_orders(replica: Replica) -> Iterator[Hypothesis]:
     def take(order: str, what: str, W: Array, cell: Cell) -> None:
         """Each gate gets the block of the gate that stands under it in `order`."""
         width = cell.W.shape[1]
@@ -125,31 +123,30 @@ def _gate_orders(trial: Trial) -> Iterator[Hypothesis]:
         pairs = zip(GATES, order, strict=True)
         words = ", ".join(f"{gate} gets the {what} of {source}" for gate, source in pairs if gate != source)
         stacked = f"the blocks are stacked in the order {', '.join(order)}; here it is {', '.join(GATES)}"
-        for hypothesis in _rearranged(trial, "gate-order", words, partial(take, order, what), stacked):
-            yield hypothesis
-            if what == "block":
-                yield replace(hypothesis, stacking=order)
+        stackings = (GATES, order) if what == "block" else (GATES,)
+        for hypothesis in _rearranged(replica, "gate-order", words, partial(take, order, what), stacked):
+            yield replace(hypothesis, stackings=stackings)
         if what == "block":
-            yield Hypothesis("gate-order", stacked, stacking=order)
+            yield Hypothesis("gate-order", stacked, stackings=(order,))
 
 
-def state_resets(trial: Trial, parting: int | None, thorough: bool) -> Iterator[Hypothesis]:
+def state_resets(replica: Replica, parting: int | None, thorough: bool) -> Iterator[Hypothesis]:
     """Chunks divide the sequence, or end at `parting`, the first step that differs; a thorough search tries more."""
-    steps, given = trial.dataset.steps, trial.dataset.h0 is not None or trial.dataset.c0 is not None
+    steps, given = replica.dataset.steps, replica.dataset.h0 is not None or replica.dataset.c0 is not None
     chunks = [n for n in range(1, steps) if steps % n == 0 or n == parting or (thorough and n <= _LONGEST_ODD_CHUNK)]
     if given:
-        yield Hypothesis("state-reset", "the initial state is ignored", _resets(trial, "hc", range(1), False))
+        yield Hypothesis("state-reset", "the initial state is ignored", _resets(replica, "hc", range(1), False))
     for chunk, names, first in product(chunks, ("hc", "h", "c"), range(1 + given)):
         when = "every step" if chunk == 1 else f"each chunk of {chunk} steps"
         words = f"{'h and c are' if names == 'hc' else names + ' is'} cleared before {when}"
-        for cuts_gradient in (True, False)[: 1 + trial.engine.has_backward]:
+        for cuts_gradient in (True, False)[: 1 + replica.engine.has_backward]:
             cleared = range(0 if first else chunk, steps, chunk)
-            yield Hypothesis("state-reset", words, _resets(trial, names, cleared, cuts_gradient))
+            yield Hypothesis("state-reset", words, _resets(replica, names, cleared, cuts_gradient))
 
 
-def _resets(trial: Trial, names: str, cleared: range, cuts_gradient: bool) -> list[Override]:
+def _resets(replica: Replica, names: str, cleared: range, cuts_gradient: bool) -> Iterator[Override]:
     """A step's h_prev is the slot of the h before it, so that is put back once the step has read it."""
-    schedule, changes, kept = trial.schedule, [], dict[str, Array]()
+    schedule, kept = replica.schedule, dict[str, Array]()
 
     def clear(lane: int, step: int, run: Iteration) -> None:
         for name in names:
@@ -173,9 +170,8 @@ def _resets(trial: Trial, names: str, cleared: range, cuts_gradient: bool) -> li
 
     for lane in range(len(schedule.lanes)):
         for step in cleared:
-            changes.append(Override(schedule.index_of("x", lane, step), partial(clear, lane, step)))
-            changes.append(Override(schedule.index_of("h", lane, step), partial(put_back, lane, step)))
-            if cuts_gradient and trial.engine.has_backward:
-                changes.append(Override(schedule.index_of("dh_prev", lane, step), partial(cut, lane, step)))
-        changes.append(Override(schedule.index_of("h", lane, schedule.steps - 1), partial(cache, lane)))
-    return changes
+            yield Override(schedule.index_of("x", lane, step), partial(clear, lane, step))
+            yield Override(schedule.index_of("h", lane, step), partial(put_back, lane, step))
+            if cuts_gradient and replica.engine.has_backward:
+                yield Override(schedule.index_of("dh_prev", lane, step), partial(cut, lane, step))
+        yield Override(schedule.index_of("h", lane, schedule.steps - 1), partial(cache, lane))

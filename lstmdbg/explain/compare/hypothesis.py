@@ -1,9 +1,9 @@
 """A slip that an implementation may have, stated as changes to the one engine's run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from lstmdbg.explain.trial import Trial
+from lstmdbg.explain.replica import Replica
 from lstmdbg.model.activations import Activation
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Override
@@ -17,17 +17,17 @@ Change = Callable[[Array, Cell], object]
 class Hypothesis:
     cause: str
     words: str  # what their code does
-    changes: Sequence[Override] = ()
+    changes: Iterable[Override] = ()  # a generator where they are many: it is read once, when its turn comes
     network: Network | None = None
-    stacking: str = GATES  # the order of the blocks in their z and dz
-    layout: Change | None = None  # from the run's dW to theirs
+    stackings: Sequence[str] = (GATES,)  # the orders that the blocks of their z and dz may have
+    layouts: Sequence[Change | None] = (None,)  # the ways from the run's dW to theirs
 
 
-def with_activations(trial: Trial, gates: str, change: Callable[[Activation], Activation]) -> Network:
+def with_activations(replica: Replica, gates: str, change: Callable[[Activation], Activation]) -> Network:
     def changed(cell: Cell) -> Cell:
         return replace(
             cell, activations={**cell.activations, **{gate: change(cell.activations[gate]) for gate in gates}}
         )
 
-    layers = (replace(layer, cells=tuple(map(changed, layer.cells))) for layer in trial.network.layers)
-    return replace(trial.network, layers=tuple(layers))
+    layers = (replace(layer, cells=tuple(map(changed, layer.cells))) for layer in replica.network.layers)
+    return replace(replica.network, layers=tuple(layers))

@@ -8,6 +8,7 @@ import numpy as np
 from lstmdbg.explain.compare.theirs import Given
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import produced_at
 
 TOLERANCES = {2: 5e-3, 4: 1e-5, 8: 1e-9}  # by item size; of a tensor's largest element
@@ -34,8 +35,18 @@ class Row:
     gap: Gap | None  # None if it matches
 
     @property
+    def parts_at(self) -> int:
+        """The op of the first difference; START if there is none."""
+        return self.gap.op if self.gap else START
+
+    @property
     def error(self) -> float:
         return self.largest / self.scale if self.scale else np.inf if self.largest else 0.0
+
+
+def first_difference(rows: list[Row]) -> Row | None:
+    """In the order of computation."""
+    return min((row for row in rows if row.gap), key=lambda row: row.parts_at, default=None)
 
 
 def largest_of(array: Array) -> float:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,27 @@ from lstmdbg.formats.arrays import as_array
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
+from lstmdbg.model.network import GATES
 from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS, produced_at, why_absent
 from lstmdbg.wording import did_you_mean
 
 _KEY = re.compile(r"(.*?)(?:_l(\d{1,6}))?(_reverse)?", re.DOTALL)
-_SPELLINGS = {gate: f"{gate}_gate" for gate in "figo"} | {f"{p}_c": f"{p}_g" for p in ("W", "b", "dW", "db")}
+# What hand-written LSTMs call things, where that can mean only one tensor.
+_OF_A_STEP = {gate: f"{gate}_gate" for gate in GATES} | {"h": "h", "c": "c", "C": "c", "dh": "dh", "dc": "dc"}
+_BLOCKS = {gate: gate for gate in GATES} | {"c": "g", "y": "out", "hy": "out"}
+_SPELLINGS = {
+    **{theirs + end: ours for theirs, ours in _OF_A_STEP.items() for end in ("", "s", "t", "_t")},
+    **{
+        kind + joint + theirs: f"{kind}_{ours}"
+        for kind, joint, (theirs, ours) in product(("W", "b", "dW", "db"), ("", "_"), _BLOCKS.items())
+    },
+    "forget_gate": "f_gate",
+    "input_gate": "i_gate",
+    "output_gate": "o_gate",
+    "y_hat": "y_pred",
+    **dict.fromkeys(("c_bar", "c_tilde", "C_bar", "C_tilde"), "g_gate"),
+}
 # One file may serve as weights, data and tensors.
 _INPUTS = re.compile(r"y|targets|lengths|h0|c0|dy|dh_n|dc_n|(.*\.)?(weight|bias)(_[a-z]{2}(_l\d+)?(_reverse)?)?")
 _FINAL = {"h_n": "h", "c_n": "c"}
@@ -80,13 +96,26 @@ def read_given(arrays: Mapping[str, Any], run: Iteration) -> tuple[list[Given], 
         if name in TENSORS or name in _FINAL:
             given += _in_cells(key, name, layer, reverse, as_array(value, key), run, notes)
         elif _INPUTS.fullmatch(key):
-            notes.append(f"{key} is an input, and is not compared.")
+            notes.append(f"{key} is an input, and is not compared{'; a prediction is y_pred' * (key == 'y')}.")
+        elif f"{name}_gate" in TENSORS:  # tutorials mean either by df
+            raise LstmdbgError(f"name {key} either {name}_gate, or dz_{name[1]} if it is past the gate's activation")
         else:
             hint = did_you_mean(name, TENSORS) or "; names are such as h, c, f_gate, y_pred, loss, dh and dW_f"
             raise LstmdbgError(f"there is no tensor {key[:60]!r} to compare with{hint}")
     if not given:
         raise LstmdbgError("there is nothing to compare: name the arrays as here, such as h, c, y_pred, loss or dW_f")
     return given, notes
+
+
+def by_name(arrays: Mapping[Any, Any]) -> dict[str, Any]:
+    """Hand-written LSTMs keep their steps in dicts by t, with the initial state at -1."""
+
+    def listed_by_t(value: Any) -> Any:
+        if isinstance(value, Mapping) and value.keys() - {-1} == set(times := range(len(value) - (-1 in value))):
+            return [value[t] for t in times]
+        return value
+
+    return {str(key): listed_by_t(value) for key, value in arrays.items()}
 
 
 def has_samples(arrays: Mapping[str, Any], samples: int) -> bool:
@@ -190,6 +219,12 @@ def _advice(theirs: tuple[int, ...], ours: tuple[int, ...], name: str, run: Iter
         return "; transpose it" if theirs[::-1] == ours else ""
     if len(theirs) == len(ours) > 1 and (theirs[1], theirs[0], *theirs[2:]) == ours:
         return "; the batch comes first: swap its first two axes"
+    if len(ours) == 3 and _fits(theirs, (ours[0], ours[1] + 1, ours[2])) and name in ("h", "c"):
+        return "; leave out the initial state"
+    if len(ours) == 3 and _fits(theirs[::-1], ours) and ours[0] == 1:
+        return "; time comes before the units: transpose it"
+    if name == "z" and theirs[-1:] != ours[-1:]:
+        return "; z holds the four gates' pre-activations, not [h_prev, x]"
     if name in ("y_pred", "logits", "dy_pred") and len(ours) == 3 and _fits(theirs, ours[::2]):
         return "; for a model that predicts from one step, set readout=last"
     if ours and theirs[1:] == ours[1:] and theirs:

@@ -11,13 +11,13 @@ from lstmdbg.explain.doctor.rules import findings_of
 from lstmdbg.explain.doctor.rules.training import overflow
 from lstmdbg.explain.doctor.run import affordable
 from lstmdbg.explain.doctor.setup import Setup
-from lstmdbg.explain.doctor.trials import Attempt, Attempts, Outcome
+from lstmdbg.explain.doctor.trials import Outcome, Trial, Trials
 
 
 @dataclass(frozen=True, eq=False)
 class Cause:
     finding: Finding
-    trial: Attempt | None = None
+    trial: Trial | None = None
     symptoms: list[Finding] = field(default_factory=list)
 
     def explains(self, other: Finding) -> bool:
@@ -56,7 +56,7 @@ def diagnose(setup: Setup, control: Control, cursor: int = 0, bound: int | None 
         bound = max(edited + affordable(setup.problem.engine(), setup.problem.training.batch), cursor + 1)
     with np.errstate(all="ignore"):
         exam = Exam(setup, bound, control, "examining")
-        trials, causes = Attempts(exam), list[Cause]()
+        trials, causes = Trials(exam), list[Cause]()
         for finding in findings_of(exam):
             _place(finding, causes, trials)
         # A run that halts never passes for healthy.
@@ -68,7 +68,7 @@ def diagnose(setup: Setup, control: Control, cursor: int = 0, bound: int | None 
         return Diagnosis(causes, Outcome.of(exam), *sizes)
 
 
-def _place(finding: Finding, causes: list[Cause], trials: Attempts) -> None:
+def _place(finding: Finding, causes: list[Cause], trials: Trials) -> None:
     """As a symptom, as a cause, as a note, or nowhere."""
     if any(cause.finding.rule == finding.rule for cause in causes):
         return

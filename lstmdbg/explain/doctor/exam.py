@@ -10,9 +10,11 @@ from lstmdbg.explain.doctor.run import Run
 from lstmdbg.explain.doctor.score import Score, score
 from lstmdbg.explain.doctor.setup import Setup
 from lstmdbg.explain.doctor.survey import Survey
-from lstmdbg.model.arrays import Array
+from lstmdbg.explain.replica import last_loss_only
+from lstmdbg.model.arrays import Array, widened
 from lstmdbg.model.tape import CellTape
 
+SATURATED = 3  # |z| past which a sigmoid is within 0.05 of an end
 _ITERATIONS_TO_JUDGE, _STILL_LEARNING = 200, 0.95
 
 
@@ -30,7 +32,7 @@ class Exam:
     @cached_property
     def score(self) -> Score:
         """Of the weights that the run ends with."""
-        return score(self.run, self.run.weights, self.control)
+        return score(self.run, self.run.final_weights, self.control)
 
     def score_before(self, iteration: int) -> Score:
         return score(self.run, self.run.at(iteration).parameters.flat, self.control)
@@ -44,6 +46,26 @@ class Exam:
         if run.count < min(_ITERATIONS_TO_JUDGE, run.timeline.length / 2):
             return False
         return self.score.loss > _STILL_LEARNING * self.score_before(run.count // 2).loss
+
+    @cached_property
+    def saturation(self) -> Array:
+        """For each cell, the share of gates that the weights saturate at the start. A large bias is a choice."""
+        shares = []
+        for lane, tape in enumerate(self.run.at(0).tape.cells):
+            bias = widened(self.run.first_weights["W", lane][:, tape.cell.W.shape[1] :]).sum(axis=1, keepdims=True)
+            shares.append(mean_at_real_steps(tape, np.abs(tape.z - bias) > SATURATED))
+        return np.nan_to_num(shares)
+
+    @cached_property
+    def signal(self) -> Array:
+        """(time, batch): |dc| in the first layer at the start, from the loss at each sample's last step alone."""
+        timeline, probe = self.run.timeline, self.run.at(0)
+        if probe.head.all_steps:
+            changes = [*timeline.overrides(0), last_loss_only(probe.schedule)]
+            probe = self.run.spare_engine.begin(0, probe.state, probe.training, changes)
+            probe.finish()
+        tapes = probe.tape.layers[0]
+        return np.sum([each.in_time(np.linalg.norm(each.dc.astype(float), axis=1) * each.mask) for each in tapes], 0)
 
     @property
     def is_ill(self) -> bool:
@@ -69,13 +91,9 @@ class Exam:
         return self.run.goto(number, op, 0, timeline.schedule(number).step_of(0, t))
 
 
-def at_real_steps(tape: CellTape, values: Array) -> Array:
-    """From the tape's (step, units, batch) to (count, units)."""
-    return values.transpose(0, 2, 1)[tape.mask].astype(float)
-
-
-def step_norms(values: Array) -> Array:
-    return np.linalg.norm(values.astype(float), axis=(1, 2))
+def mean_at_real_steps(tape: CellTape, values: Array) -> float:
+    """Of an array that is shaped like the tape's."""
+    return mean(values.mean(axis=1, dtype=float)[tape.mask])
 
 
 def mean(values: Array) -> float:

@@ -61,13 +61,16 @@ class Run:
             control.report(activity, number, planned)
             iteration = self.at(number)
             rows.append(self._readings(iteration))
+            if not number:
+                self.first_weights = iteration.parameters
             if born := births(iteration, 0, iteration.schedule.last):
                 self.halt = Position(number, born[0])
                 self.birth = describe_birth(View(self._player, self.timeline, self.halt, {}))
                 break
         self.losses, self.grad_norms, self.update_ratios, self.cell_peaks = np.array(rows).T
         self.count, self.last = len(rows), len(rows) - 1
-        self.weights: Array = iteration.finish().parameters
+        self.last_weights = iteration.parameters  # as the last iteration used them
+        self.final_weights: Array = iteration.finish().parameters
         self.training = iteration.training
 
     @property
@@ -80,7 +83,7 @@ class Run:
         return self._player.spare.engine
 
     def at(self, number: int) -> Iteration:
-        """Finished, and valid until the next call."""
+        """Finished, and valid until the next call. It runs again unless it is the one that was asked for last."""
         return self._player.play(self.timeline, *self.timeline.last_of(number))
 
     def goto(self, number: int, op: str, lane: int = 0, step: int = 0) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from lstmdbg.debugger.control import Control
 from lstmdbg.debugger.timeline import Assignment
 from lstmdbg.explain.doctor.run import WORK, Run, iteration_work
+from lstmdbg.explain.replica import last_real_steps, real_steps
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.losses import bce
@@ -50,12 +51,11 @@ def score(run: Run, weights: Array, control: Control) -> Score:
     name, total = run.training.loss, 0.0
     targets, inputs, times = [], [], []
     for batch in _batches(run, weights, control):
-        real = np.ones(batch.inputs.shape[:2], bool) if batch.mask is None else batch.mask
         if batch.head.all_steps:
-            rows, t = np.nonzero(real)
-            y = batch.y_true[real]
+            rows, t = np.nonzero(real_steps(batch))
+            y = batch.y_true[rows, t]
         else:
-            rows, t, y = np.arange(len(real)), real.shape[1] - 1 - real[:, ::-1].argmax(axis=1), batch.y_true
+            rows, t, y = np.arange(batch.batch), last_real_steps(batch), batch.y_true
         total += float(batch.head.loss) * (2 / run.engine.network.outputs if name == "sse" else len(y))
         targets.append(y.astype(float))
         inputs.append(batch.inputs[rows, t])

@@ -27,7 +27,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Trial:
     change: Remedy
     on_top_of: Remedy | None  # an earlier remedy, without which the run halts
     gauge: str | None
@@ -38,13 +38,13 @@ class Attempt:
     remaining: tuple[str, ...]  # the rules that plainly hold with the change
 
 
-class Attempts:
+class Trials:
     def __init__(self, exam: Exam) -> None:
         self.count = 0
         self._exam = exam
         self._applied: Remedy | None = None
 
-    def best(self, finding: Finding) -> Attempt | None:
+    def best(self, finding: Finding) -> Trial | None:
         tried = []
         for trial, other in self._each(finding):
             if trial.helps:
@@ -54,7 +54,7 @@ class Attempts:
             tried.append(trial)
         return max(tried, key=lambda trial: trial.cures, default=None)
 
-    def _each(self, finding: Finding) -> Iterator[tuple[Attempt, Exam]]:
+    def _each(self, finding: Finding) -> Iterator[tuple[Trial, Exam]]:
         exam, gauge = self._exam, finding.gauge and finding.gauge[0]
         blames_edits = finding.unproven == "stands" and exam.setup.has_tensor_edits
         for change in [*finding.changes, *[WITHOUT_EDITS] * blames_edits]:
@@ -66,11 +66,14 @@ class Attempts:
                 continue
             self.count += 1
             other = Exam(setup, exam.bound, exam.control, f"trying {change}")
+            helps = _helps(exam, other)
+            if not helps and finding.unproven == "dropped":  # nobody will hear of this trial
+                continue
             found = [each for each in findings_of(other) if each.severity != "note" or finding.severity == "note"]
             cures = not other.run.halt and all(each.rule != finding.rule for each in found)
             remaining = tuple(each.rule for each in found if each.unproven == "stands" and each.severity != "note")
             outcomes = Outcome.of(exam, finding), Outcome.of(other, finding)
-            yield Attempt(change, self._applied, gauge, *outcomes, _helps(exam, other), cures, remaining), other
+            yield Trial(change, self._applied, gauge, *outcomes, helps, cures, remaining), other
 
 
 def _helps(exam: Exam, other: Exam) -> bool:

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from lstmdbg.explain.doctor.exam import Exam, at_real_steps, mean
+from lstmdbg.explain.doctor.exam import SATURATED, Exam, mean_at_real_steps
 from lstmdbg.explain.doctor.finding import BAD_TRAINING, POOR_FIT, Finding, percent, setting
 from lstmdbg.explain.doctor.run import is_bounded
+from lstmdbg.explain.flow import half_life
 from lstmdbg.model.arrays import Array
 
-SATURATED = 3  # |z| past which a sigmoid is within 0.05 of an end
 _FEW_GATES, _SOME_GATES, _MANY_GATES = 0.02, 0.1, 0.3
 _CLOSED = 0.1
 _RUNAWAY = 10
@@ -59,21 +59,10 @@ def _largest_cell(number: int, exam: Exam) -> float:
     return float(np.max([np.abs(tape.c).max() for tape in exam.run.at(min(number, exam.run.last)).tape.cells]))
 
 
-def saturation(exam: Exam) -> Array:
-    """For each cell, the share of gates that the weights saturate at the start. A large bias is a choice."""
-    first, shares = exam.run.at(0), []
-    for lane, tape in enumerate(first.tape.cells):
-        bias = first.parameters["W", lane][:, tape.cell.W.shape[1] :].sum(axis=1)
-        shares.append(mean(np.abs(at_real_steps(tape, tape.z) - bias) > SATURATED))
-    return np.nan_to_num(shares)
-
-
 def saturated_init(exam: Exam) -> Finding | None:
-    shares, fresh = saturation(exam), exam.setup.is_fresh
-    lane = int(shares.argmax())
-    share, first = float(shares[lane]), exam.run.at(0)
-    cell = exam.network.cells[lane]
-    W = first.parameters["W", lane][:, : cell.W.shape[1]].astype(float)
+    lane, fresh = int(exam.saturation.argmax()), exam.setup.is_fresh
+    share, cell = float(exam.saturation[lane]), exam.network.cells[lane]
+    W = exam.run.first_weights["W", lane][:, : cell.W.shape[1]].astype(float)
     scale, usual = float(W.std()), (2 / (cell.hidden + cell.W.shape[1])) ** 0.5
     if share < _FEW_GATES or not scale > 2 * usual:
         return None
@@ -90,27 +79,24 @@ def saturated_init(exam: Exam) -> Finding | None:
         exam.run.goto(0, "f_gate", lane, exam.dataset.steps - 1),
         "Draw smaller weights, as init=xavier does.",
         [setting(init="xavier")] * fresh,
-        ("share of saturated gates", lambda other: saturation(other).max()),
+        ("share of saturated gates", lambda other: other.saturation.max()),
         BAD_TRAINING,
         "note" if exam.score.thrives and not (fresh and share >= _SOME_GATES) else "stands",
     )
 
 
-def half_life(forget: float) -> float:
-    return float(np.log(0.5) / np.log(forget)) if 0 < forget < 1 else np.inf if forget >= 1 else 0.0
-
-
-def forget_gates(exam: Exam, number: int) -> list[Array]:
-    return [at_real_steps(tape, tape.f_gate) for tape in exam.run.at(number).tape.cells]
+def _forget_means(exam: Exam, number: int) -> list[float]:
+    return [mean_at_real_steps(tape, tape.f_gate) for tape in exam.run.at(number).tape.cells]
 
 
 def forget_collapse(exam: Exam, number: int | None = None) -> Finding | None:
     number = exam.run.last if number is None else number
-    gates = forget_gates(exam, number)
-    lane = int(np.argmin([mean(each) for each in gates]))
-    level, share = mean(gates[lane]), mean(gates[lane] < _CLOSED)
+    levels = _forget_means(exam, number)
+    lane = int(np.argmin(levels))
+    level, tape = levels[lane], exam.run.at(number).tape.cells[lane]
     if not level < _CLOSED or exam.dataset.steps == 1:
         return None
+    share = mean_at_real_steps(tape, tape.f_gate < _CLOSED)
     fresh = exam.setup.is_fresh
     return Finding(
         "forget-collapse",
@@ -118,12 +104,12 @@ def forget_collapse(exam: Exam, number: int | None = None) -> Finding | None:
         f"The forget gates{exam.cell_name(lane)} are shut, so the cell is erased at every step.",
         f"In iteration {number}, {percent(share)} of them are under {_CLOSED} and their mean is {level:.2g}: "
         f"a memory's half-life is {half_life(level):.2g} steps.",
-        {"iteration": number, "share": share, "mean": level, "half_life": half_life(level)},
+        {"iteration": number, "share": share, "mean": level, "half_life": float(half_life(level))},
         exam.run.goto(number, "f_gate", lane, exam.dataset.steps - 1),
         f"Open them with {'forget_bias=1' if fresh else 'a larger bias, as in: set b_f = 1'}. "
         "A gate near 1 keeps the cell.",
         [setting(forget_bias=1.0)] * fresh,
-        ("mean forget gate", lambda other: mean(forget_gates(other, min(number, other.run.last))[lane])),
+        ("mean forget gate", lambda other: _forget_means(other, min(number, other.run.last))[lane]),
         POOR_FIT,
         # A model may learn, rightly, that its task needs no memory.
         "stands" if (fresh and not number) or not exam.trains or exam.is_ill else "note",

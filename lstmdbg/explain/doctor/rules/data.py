@@ -5,10 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from lstmdbg.explain.doctor.exam import Exam, mean
+from lstmdbg.explain.doctor.exam import SATURATED, Exam, mean
 from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, Remedy, percent, setting
-from lstmdbg.explain.doctor.rules.cells import SATURATED
-from lstmdbg.explain.doctor.rules.gradients import signal
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.dataset import Dataset
 
@@ -145,7 +143,7 @@ def unscaled_input(exam: Exam) -> Finding | None:
 
 def _input_weights(exam: Exam) -> Array:
     cell = exam.network.cells[0]
-    return exam.run.at(0).parameters["W", 0][:, cell.outputs : cell.W.shape[1]].astype(float)
+    return exam.run.first_weights["W", 0][:, cell.outputs : cell.W.shape[1]].astype(float)
 
 
 def _saturated_by_input(exam: Exam, columns: Array | None = None) -> float:
@@ -201,7 +199,7 @@ def _gradient_at_last_real_step(exam: Exam) -> float:
     """The median over the first batch's padded samples. Where the output at padding is zero, none gets through."""
     if not (padding := exam.survey.padding):
         return 0.0
-    strength, x = signal(exam, 0), np.atleast_3d(exam.run.at(0).inputs)
+    strength, x = exam.signal, np.atleast_3d(exam.run.at(0).inputs)
     filled = (x == padding.value).all(axis=2)[:, ::-1]
     ends = np.flatnonzero(filled[:, 0])
     shares = strength[-1 - filled[ends].argmin(axis=1), ends] / strength[-1, ends]

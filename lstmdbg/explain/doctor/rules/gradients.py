@@ -1,17 +1,11 @@
 """A gradient that grows or dies on its way back."""
 
-from functools import partial
-
 import numpy as np
 
-from lstmdbg.explain.doctor.exam import Exam, at_real_steps, mean, step_norms
+from lstmdbg.explain.doctor.exam import Exam, mean_at_real_steps
 from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, setting
-from lstmdbg.explain.doctor.rules.cells import half_life, saturation
 from lstmdbg.explain.doctor.rules.training import LARGEST_UPDATE
-from lstmdbg.model import access
-from lstmdbg.model.arrays import Array
-from lstmdbg.model.iteration import Iteration, Override
-from lstmdbg.model.schedule import START
+from lstmdbg.explain.flow import half_life
 
 _HUGE_NORM, _TAKE_OFF, _THROUGH_TIME = 1000, 100, 1000
 _CALM_ITERATIONS, _CALM_UPDATE, _WRECKING_UPDATE = 3, 0.1, 0.5
@@ -20,28 +14,9 @@ _FADED, _LONG, _STUCK, _STRUGGLING = 1e-3, 50, 0.9, 0.4
 _SHUT = 0.05
 
 
-def signal(exam: Exam, number: int) -> Array:
-    """(time, batch): |dc| in the first layer, from the loss at each sample's last step alone."""
-    source = exam.run.at(number)
-    engine, overrides = exam.run.spare_engine, exam.run.timeline.overrides(number)
-    only_last = Override(source.schedule.index_of("dy_pred"), _silence_earlier_steps)
-    probe = engine.begin(number, source.state, source.training, [*overrides, only_last])
-    probe.finish()
-    tapes = probe.tape.layers[0]
-    return np.sum([tape.in_time(np.linalg.norm(tape.dc.astype(float), axis=1) * tape.mask) for tape in tapes], axis=0)
-
-
-def _silence_earlier_steps(run: Iteration) -> None:
-    if run.head.all_steps:
-        real = np.ones(run.inputs.shape[:2], bool) if run.mask is None else run.mask
-        earlier = np.broadcast_to((real[:, ::-1].cumsum(axis=1)[:, ::-1] > real)[..., None], run.head.dy_pred.shape)
-        access.write(run, "dy_pred", 0, 0, START, earlier, np.zeros_like(run.head.dy_pred))
-
-
-def _reach(exam: Exam, number: int) -> float:
+def _reach(exam: Exam) -> float:
     """How many steps of a typical sample get a gradient worth the name."""
-    strength = signal(exam, min(number, exam.run.last))
-    return float(np.median((strength > _FADED * strength.max(axis=0)).sum(axis=0)))
+    return float(np.median((exam.signal > _FADED * exam.signal.max(axis=0)).sum(axis=0)))
 
 
 def vanishing_gradient(exam: Exam) -> Finding | None:
@@ -49,11 +24,11 @@ def vanishing_gradient(exam: Exam) -> Finding | None:
     unlearned = score.loss / score.step_mean if score.step_mean > 0 else np.nan
     if not unlearned > _STRUGGLING or score.repeat < score.mean or not exam.is_settled:
         return None
-    steps, reach = int(np.median(exam.survey.real.sum(axis=1))), _reach(exam, 0)
+    steps, reach = int(np.median(exam.survey.real.sum(axis=1))), _reach(exam)
     if reach > 0.75 * steps or _growth_through_time(exam, 0)[0] > _TAKE_OFF:
         return None
     tape = run.at(0).tape.cells[0]
-    levels = {gate: mean(at_real_steps(tape, getattr(tape, f"{gate}_gate"))) for gate in "fio"}
+    levels = {gate: mean_at_real_steps(tape, getattr(tape, f"{gate}_gate")) for gate in "fio"}
     gate = next((gate for gate in "oi" if levels[gate] < _SHUT), "f")
     keeps = f", a half-life of {half_life(levels['f']):.1f} steps" if gate == "f" else ""
     # A forget gate at this bias keeps a third of the cell over the whole sample.
@@ -73,7 +48,7 @@ def vanishing_gradient(exam: Exam) -> Finding | None:
         if gate == "f"
         else f"Open that gate, as in: set b_{gate} = 0.",
         [setting(forget_bias=bias)] * exam.setup.is_fresh,
-        ("steps reached", partial(_reach, number=0)),
+        ("steps reached", _reach),
         unproven="stands" if is_plain else "dropped",
     )
 
@@ -96,7 +71,7 @@ def _growth_through_time(exam: Exam, number: int) -> tuple[float, int, int]:
     """By how much |dh| grows on its way back, in which cell, and the step at which it takes off."""
     found = []
     for lane, tape in enumerate(exam.run.at(number).tape.cells):
-        back = np.nan_to_num(step_norms(tape.dh)[::-1], nan=np.inf, posinf=np.inf)
+        back = np.nan_to_num(np.linalg.norm(tape.dh.astype(float), axis=(1, 2))[::-1], nan=np.inf, posinf=np.inf)
         growth = np.nan_to_num(back / back[np.argmax(back > 0)])
         step = np.argmax(growth >= min(growth.max(), _TAKE_OFF))
         found.append((float(growth.max()), lane, tape.steps - 1 - int(step)))
@@ -137,6 +112,6 @@ def exploding_by_itself(exam: Exam) -> Finding | None:
     if number < _CALM_ITERATIONS and _growth_through_time(exam, number)[0] < _THROUGH_TIME:
         return None
     # Weights that saturate most gates are at fault whatever the gradient does, as is a choice of init.
-    if saturation(exam).max() >= _MOSTLY_SATURATED or exam.setup.settings.get("init") == "normal":
+    if exam.saturation.max() >= _MOSTLY_SATURATED or exam.setup.settings.get("init") == "normal":
         return None
     return exploding_gradient(exam)

@@ -7,6 +7,7 @@ import numpy as np
 from lstmdbg.explain.doctor.exam import Exam, mean
 from lstmdbg.explain.doctor.finding import BAD_TRAINING, Finding, Remedy, percent, setting
 from lstmdbg.explain.doctor.run import is_bounded
+from lstmdbg.explain.replica import real_steps
 from lstmdbg.model.arrays import Array
 
 _RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "relu": (0, np.inf)}
@@ -110,7 +111,7 @@ def _output_range(exam: Exam) -> tuple[Array | float, Array | float]:
     if not all(cell.projection is None and all(is_bounded(cell.activations[k]) for k in "oc") for cell in top.cells):
         return -np.inf, np.inf
     most = len(top.cells) if top.merge == "sum" else 1
-    parameters = exam.run.at(0 if exam.run.halt or exam.score.relative > 1e3 else exam.run.last).parameters
+    parameters = exam.run.first_weights if exam.run.halt or exam.score.relative > 1e3 else exam.run.last_weights
     W_out, b_out = parameters.get("W_out"), parameters.get("b_out")
     reach = most if W_out is None else most * np.abs(W_out.astype(float)).sum(axis=1)
     middle = 0 if b_out is None else b_out
@@ -139,7 +140,7 @@ def _spread(exam: Exam, number: int) -> tuple[float, float]:
     batch = exam.run.at(number)
     y_pred, x = batch.head.y_pred.astype(float), np.atleast_3d(batch.inputs)
     if batch.head.all_steps:
-        real = np.ones(x.shape[:2], bool) if batch.mask is None else batch.mask
+        real = real_steps(batch)
         y_pred, x = y_pred[real], x[real]
     if len(y_pred) < 2 or (x == x[0]).all():
         return np.nan, float(y_pred.flat[0]) if y_pred.size else np.nan
@@ -160,10 +161,12 @@ def _dead_op(exam: Exam, number: int) -> tuple[str, float] | None:
 def _is_dead(exam: Exam, numbers: range) -> bool:
     targets = exam.survey.targets
     scale = min(float(targets.std()), 1) if targets.size else 1
-    spreads = np.array([_spread(exam, number)[0] for number in numbers])
-    if (spreads > _SAME * scale).any() or not scale:
-        return False
-    return all(_dead_op(exam, number) for number in numbers) if exam.trains else bool((spreads >= 0).any())
+    spreads = []
+    for number in reversed(numbers):  # each is run again, so the first sign of life ends the search
+        spreads.append(_spread(exam, number)[0])
+        if not scale or spreads[-1] > _SAME * scale or (exam.trains and not _dead_op(exam, number)):
+            return False
+    return exam.trains or not np.isnan(spreads).all()
 
 
 def dead_output(exam: Exam) -> Finding | None:

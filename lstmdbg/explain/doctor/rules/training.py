@@ -34,7 +34,7 @@ def _rounded(value: float) -> float:
 def _sound_lr(exam: Exam) -> float:
     """A rate whose first updates are of the usual size."""
     training, run = exam.training, exam.run
-    lr = _ADAPTIVE_LR.get(training.optimizer) or _SOUND_RATIO * norm(run.at(0).parameters.flat) / run.grad_norms[0]
+    lr = _ADAPTIVE_LR.get(training.optimizer) or _SOUND_RATIO * norm(run.first_weights.flat) / run.grad_norms[0]
     return float(lr * max(1 - training.momentum, 0.1)) if 0 < lr < np.inf else 0.01
 
 
@@ -69,8 +69,8 @@ def learning_rate_low(exam: Exam) -> Finding | None:
         return None
     if np.median(run.grad_norms) < _NO_GRADIENT:  # no rate would move them
         return None
-    start = run.at(0).parameters.flat.astype(float)
-    moved = norm(run.weights - start) / (norm(start) or 1)
+    start = run.first_weights.flat.astype(float)
+    moved = norm(run.final_weights - start) / (norm(start) or 1)
     if moved * run.timeline.length / run.count > _SHORT_WAY:
         return None
     summary, remedy = f"At lr={training.lr:g} the weights barely move.", "Raise the learning rate."

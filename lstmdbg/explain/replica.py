@@ -1,6 +1,6 @@
 """One iteration, cut loose from the user's run, to be run again with changes on a tape of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.debugger.view import View
+from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.dataset import Dataset, Upstream
 from lstmdbg.model.engine import Engine
@@ -18,7 +19,7 @@ from lstmdbg.model.training import State, Training
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Replica:
     """`dataclasses.replace` gives a variant, with a new tape."""
 
     network: Network
@@ -30,19 +31,10 @@ class Trial:
     edits: Sequence[Override]
 
     @classmethod
-    def of(cls, view: View) -> "Trial":
+    def of(cls, view: View) -> "Replica":
         run = view.run
-        whole, upstream = run.dataset, run.dataset.upstream
-
-        def batch_of(states: Sequence[Array] | None) -> list[Array] | None:
-            return None if states is None else [state[run.rows] for state in states]
-
-        if upstream is not None:
-            upstream = Upstream(upstream.dy[run.rows], batch_of(upstream.dh_n), batch_of(upstream.dc_n))
-        y = None if whole.y is None else whole.y[run.rows]
-        batch = Dataset(run.inputs, y, mask=run.mask, h0=batch_of(whole.h0), c0=batch_of(whole.c0), upstream=upstream)
+        batch, edits = _samples(run.dataset, run.rows), view.timeline.overrides(run.number)
         training = replace(run.training, batch=run.batch, shuffle=False)
-        edits = view.timeline.overrides(run.number)
         return cls(run.network, batch, training, run.engine.dtype, run.number, run.state, edits)
 
     @cached_property
@@ -58,7 +50,10 @@ class Trial:
         steps = (self.dataset.steps,) if self.network.readout == "all" else ()
         return self.dataset.samples, *steps, self.network.outputs
 
-    def seeded(self, upstream: Upstream) -> "Trial":
+    def first_sample(self) -> "Replica":
+        return replace(self, dataset=_samples(self.dataset, slice(1)), training=replace(self.training, batch=1))
+
+    def seeded(self, upstream: Upstream) -> "Replica":
         return replace(self, dataset=replace(self.dataset, upstream=upstream))
 
     def begin(self, changes: Sequence[Override] = ()) -> Iteration:
@@ -67,17 +62,52 @@ class Trial:
             state = self.state._replace(parameters=self.state.parameters.astype(self.dtype, copy=False))
         return self.engine.begin(self.number, state, self.training, [*self.edits, *changes])
 
-    def backward(self, changes: Sequence[Override] = ()) -> Iteration:
-        """Run until all gradients are there."""
+    def backward(self, changes: Sequence[Override] = (), lane: int = 0) -> Iteration:
+        """Run until a cell's gradients are there. Those of the first come last."""
         run = self.begin(changes)
-        run.advance(run.schedule.index_of("dW"))
+        run.advance(run.schedule.index_of("dW", lane))
         return run
 
 
-def entering_only_at(schedule: Schedule, lane: int, steps: Array) -> Override:
+def _samples(whole: Dataset, rows: Array | slice) -> Dataset:
+    def part(states: Sequence[Array] | None) -> list[Array] | None:
+        return None if states is None else [state[rows] for state in states]
+
+    given, masks = whole.upstream, whole.dropout_masks
+    return Dataset(
+        whole.x[rows],
+        None if whole.y is None else whole.y[rows],
+        mask=whole.real_steps(rows),
+        h0=part(whole.h0),
+        c0=part(whole.c0),
+        upstream=None if given is None else Upstream(given.dy[rows], part(given.dh_n), part(given.dc_n)),
+        dropout_masks=None if masks is None else masks[:, rows],
+    )
+
+
+def real_steps(run: Iteration) -> Array:
+    """(batch, time), false at padding."""
+    return np.ones(run.inputs.shape[:2], bool) if run.mask is None else run.mask
+
+
+def last_real_steps(run: Iteration) -> Array:
+    return run.schedule.steps - 1 - real_steps(run)[:, ::-1].argmax(axis=1)
+
+
+def keep_loss_at(run: Iteration, times: Array | int) -> None:
+    """Zero dy_pred but at one t of each sample."""
+    dy, others = run.head.dy_pred, np.arange(run.schedule.steps)[:, None] != np.reshape(times, (-1, 1, 1))
+    access.write(run, "dy_pred", 0, 0, run.done, np.broadcast_to(others, dy.shape), np.zeros_like(dy))
+
+
+def last_loss_only(schedule: Schedule) -> Override:
+    return Override(schedule.index_of("dy_pred"), lambda run: keep_loss_at(run, last_real_steps(run)))
+
+
+def entering_only_at(schedule: Schedule, lane: int, steps: Callable[[Iteration], Array]) -> Override:
     """Keep from a cell whatever gradient comes from above before each sample's step."""
 
     def cut(run: Iteration) -> None:  # until its own op has run, a step's dh holds just what came from above
-        np.copyto(run.tape.cells[lane].dh, 0, where=np.arange(schedule.steps)[:, None, None] < steps)
+        np.copyto(run.tape.cells[lane].dh, 0, where=np.arange(schedule.steps)[:, None, None] < steps(run))
 
     return Override(schedule.index_of("dh", lane, schedule.steps - 1), cut)
