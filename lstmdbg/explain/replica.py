@@ -62,6 +62,11 @@ class Replica:
             state = self.state._replace(parameters=self.state.parameters.astype(self.dtype, copy=False))
         return self.engine.begin(self.number, state, self.training, [*self.edits, *changes])
 
+    def finished(self) -> Iteration:
+        run = self.begin()
+        run.finish()
+        return run
+
     def backward(self, changes: Sequence[Override] = (), lane: int = 0) -> Iteration:
         """Run until a cell's gradients are there. Those of the first come last."""
         run = self.begin(changes)

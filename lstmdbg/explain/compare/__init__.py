@@ -54,12 +54,13 @@ def compare(session: Session, arrays: Mapping[str, Any]) -> Comparison:
 
 def _compare(replica: Replica, arrays: Mapping[str, Any], control: Control) -> Comparison:
     """Our side runs in float64, so that only their rounding counts."""
+    control.check()
     exact = replace(replica, dtype=np.float64)
-    run = _finished(exact, control)
+    run = exact.finished()
     given, notes = read_given(arrays, run)
     given = sorted((_at_its_stage(each, run, notes) for each in given), key=lambda each: each.ready_at(run))
     precision = min(precision_of(arrays, given), replica.dtype, key=lambda dtype: dtype.itemsize)
-    rounded = run if precision == np.float64 else _finished(replace(replica, dtype=precision), control)
+    rounded = run if precision == np.float64 else replace(replica, dtype=precision).finished()
     found = Comparison([row_of(each, run, rounded) for each in given], precision, notes, [])
     if found.first is None:
         return found
@@ -90,13 +91,6 @@ def _are_probabilities(given: list[Given], run: Iteration) -> bool:
         return False
     rows = (each.values[() if run.head.mask is None else run.head.mask] for each in given if each.name == "y_pred")
     return any(p.min() >= 0 and np.allclose(p.sum(axis=-1), 1, atol=TOLERANCES[2]) for p in rows)
-
-
-def _finished(replica: Replica, control: Control) -> Iteration:
-    control.check()
-    run = replica.begin()
-    run.advance(run.schedule.last)
-    return run
 
 
 def _at_its_stage(given: Given, run: Iteration, notes: list[str]) -> Given:

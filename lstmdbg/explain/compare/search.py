@@ -105,12 +105,7 @@ def _in_any_layout(
 
 
 def _reproducing(
-    run: Iteration,
-    rows: list[Row],
-    early: int,
-    ways: list[Convention],
-    layout: Change | None = None,
-    order: str = GATES,
+    run: Iteration, rows: list[Row], early: int, ways: list[Convention], layout: Change | None, stacking: str
 ) -> list[Convention]:
     """The run goes only until it fails to give their numbers, which most do by the `early` step."""
     schedule, worst = run.schedule, max(rows, key=lambda row: np.divide(row.largest, row.allowed) if row.gap else 0)
@@ -130,7 +125,7 @@ def _reproducing(
                 return []
         run.advance(segment.stop - 1 if given.kind == "frame" else ready)
         allowed = min(row.slack, row.largest / _EXPLAINED if row is worst else np.inf)
-        ours = _laid_out(run, given, layout, order)
+        ours = _laid_out(run, given, layout, stacking)
         factors = [way.factor if given.scales else 1 for way in ways]
         ways = [
             way for way, k in zip(ways, factors, strict=True) if given.gaps(run, k * ours).max() <= allowed * min(k, 1)
