@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lstmdbg.debugger.branches import carried_over
-from lstmdbg.debugger.expressions.expression import copied
 from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.timeline import Position, Timeline
 from lstmdbg.debugger.view import View
@@ -63,7 +62,7 @@ def _tensors(view: View) -> dict[str, Array]:
                 tensors[label] = cell.sequence(name)
             elif cell.has(name):
                 tensors[label] = cell.tensor(name)
-    return {label: copied(array) for label, array in tensors.items()}
+    return tensors
 
 
 def _distance(name: str, ours: Array, theirs: Array) -> Distance:
