@@ -59,14 +59,17 @@ def sum_of_outer_products(left: Array, right: Array, out: Array) -> None:
         np.matmul(left[..., 0].T, right[..., 0], out)
         return
     steps = max(1, _COLUMNS_PER_PRODUCT // left.shape[2])
-
-    def flat(array: Array, start: int) -> Array:
-        return widened(array[start : start + steps].swapaxes(0, 1).reshape(array.shape[1], -1))
-
-    total = flat(left, 0) @ flat(right, 0).T
+    total = _side_by_side(left[:steps]) @ _side_by_side(right[:steps]).T
     for start in range(steps, len(left), steps):
-        total += flat(left, start) @ flat(right, start).T
+        total += _side_by_side(left[start : start + steps]) @ _side_by_side(right[start : start + steps]).T
     out[...] = total
+
+
+def _side_by_side(frames: Array) -> Array:
+    """From (time, units, batch) to (units, time * batch). Each unit's batch moves as one element, which is quicker."""
+    frames = np.ascontiguousarray(widened(frames))
+    batches = frames.view(f"V{frames[0, 0].nbytes}")[..., 0]
+    return batches.T.copy().view(frames.dtype)
 
 
 @unwarned
