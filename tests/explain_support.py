@@ -1,6 +1,6 @@
 import numpy as np
 
-from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.model.tensors import TENSORS, tensors_of
 from tests.setups import cells_of, rough_debugger
 
 
@@ -10,7 +10,7 @@ def edited_debugger(seed, gradients=True, **fixed):
     engine = dbg.shell.session.engine
     for verb in ["pin"] * (seed % 2) + ["set"] * (seed % 7):
         lane, cell = cells_of(dbg)[random.integers(len(engine.network.cells))]
-        names = [name for name in names_in(engine, lane) if TENSORS[name].editable and name not in ("loss", "y_true")]
+        names = [name for name in tensors_of(engine, lane) if TENSORS[name].editable and name not in ("loss", "y_true")]
         name = random.choice([name for name in names if gradients or not name.startswith("d")])
         dbg.run("goto iteration=1 op=" + ("x" if verb == "pin" else "update"))
         if verb == "set":

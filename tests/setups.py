@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmdbg import Debugger
 from lstmdbg.debugger.session import Session
-from lstmdbg.model.tensors import names_in
+from lstmdbg.model.tensors import tensors_of
 
 
 def random_settings(seed, **fixed):
@@ -98,7 +98,7 @@ def all_bits(dbg):
     seen = {"position": view.position, "lr": view.value("lr")}
     for lane, (layer, direction) in enumerate(view.schedule.lanes):
         cell = view.at(layer=layer, direction=direction)
-        for name in names_in(view.engine, lane):
+        for name in tensors_of(view.engine, lane):
             if cell.has(name):
                 seen[name, lane] = np.asarray(cell.tensor(name)).tobytes()
         for name in ("f_gate", "c", "h", "dc", "dh_prev"):

@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lstmdbg import Debugger, LstmdbgError
-from lstmdbg.commands.asserting import AssertionFailed
 from lstmdbg.commands.completion import complete
 from lstmdbg.commands.highlighting import tokens
 from lstmdbg.commands.registry import COMMANDS, all_commands
+from lstmdbg.errors import AssertionFailed
 from tests.setups import all_bits
 
 

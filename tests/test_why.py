@@ -6,7 +6,7 @@ from lstmdbg.debugger.expressions.expression import Expression
 from lstmdbg.explain.why import why
 from lstmdbg.explain.why.elements import Element
 from lstmdbg.explain.why.trace import Tracer
-from lstmdbg.model.tensors import names_in
+from lstmdbg.model.tensors import tensors_of
 from lstmdbg.views.text import to_text
 from tests.explain_support import edited_debugger
 from tests.setups import all_bits, cells_of, rough_debugger
@@ -15,7 +15,7 @@ from tests.setups import all_bits, cells_of, rough_debugger
 def some_elements(dbg, random):
     engine = dbg.shell.session.engine
     for lane, cell in cells_of(dbg):
-        for name in names_in(engine, lane):
+        for name in tensors_of(engine, lane):
             tensor = f"at({name}, {cell}, t={random.integers(engine.dataset.steps)})"
             shape = np.shape(dbg.eval(tensor))
             index = [int(random.integers(n)) * (axis > 0 or random.random() < 0.4) for axis, n in enumerate(shape)]

@@ -10,17 +10,13 @@ from lstmdbg.commands.registry import command
 from lstmdbg.commands.result import Result
 from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger.expressions.expression import Expression
-from lstmdbg.errors import LstmdbgError
+from lstmdbg.errors import AssertionFailed, LstmdbgError
 from lstmdbg.views.position import position_text, stop_lines
 from lstmdbg.views.text import GOOD, in_brief, line
 
 _FORM = re.compile(r"(always|never|eventually|fails|stopped|not\s+stopped)(?:\s+|$)")
 _SOUGHT = {"always": "not all(({}))", "never": "any(({}))", "eventually": "all(({}))"}
 _STOPS = ("breakpoint", "nan", "until")
-
-
-class AssertionFailed(LstmdbgError, AssertionError):
-    pass
 
 
 @command(
@@ -103,8 +99,3 @@ def _refusal(shell: Shell, text: str) -> str:
     except LstmdbgError as error:
         return str(error)
     return ""
-
-
-def reworded(error: LstmdbgError, message: str) -> LstmdbgError:
-    """A failed assertion stays one, whatever context is added to it."""
-    return AssertionFailed(message) if isinstance(error, AssertionFailed) else LstmdbgError(message)

@@ -23,7 +23,7 @@ def _apply(shell: Shell, edit: Edit, said: str) -> Result:
     branch = shell.session.apply(edit)
     lines = [plain(said)]
     if branch is not origin:
-        ahead = sum(each not in branch.timeline.edits for each in origin.timeline.edits)
+        ahead = len(origin.timeline.edits) + 1 - len(branch.timeline.edits)
         kept = f"its future, with {counted(ahead, 'later edit')}" if ahead else "its future"
         lines.append(plain(f"Now on branch {branch.number}; branch {origin.number} keeps {kept}.", WARN))
     return Result(Group(*lines, *display_lines(shell)), {"branch": branch.number})

@@ -7,7 +7,6 @@ from typing import Any
 
 from lstmdbg.commands.registry import command
 from lstmdbg.commands.result import Result
-from lstmdbg.commands.script import one_path
 from lstmdbg.commands.shell import Shell
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.containers import read_npy, read_npz
@@ -26,7 +25,7 @@ def compare(shell: Shell, text: str) -> Result:
     that loss setting; `errors`, relative, and `differing`, by your names; `precision` and `notes`. What is absent is
     None.
     """
-    return compared(shell, one_path(shell, text))
+    return compared(shell, shell.path(text))
 
 
 def compared(shell: Shell, source: Any) -> Result:

@@ -13,7 +13,7 @@ from lstmdbg.debugger.expressions.functions import ARRAY_ATTRIBUTES, BARE, NUMPY
 from lstmdbg.debugger.expressions.syntax import TRAVEL
 from lstmdbg.debugger.view import POSITION_NAMES, SETTING_NAMES
 from lstmdbg.model.activations import ACTIVATIONS
-from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.model.tensors import TENSORS, tensors_of
 from lstmdbg.settings import PATH, SETTINGS
 
 
@@ -59,7 +59,7 @@ def _keywords(usage: str) -> dict[str, str]:
 
 def _values(shell: Shell) -> dict[str, str]:
     lanes = range(len(shell.session.engine.network.cells)) if shell.is_open else ()
-    tensors = {name: TENSORS[name].help for lane in lanes for name in names_in(shell.session.engine, lane)}
+    tensors = {name: TENSORS[name].help for lane in lanes for name in tensors_of(shell.session.engine, lane)}
     settings = {name: SETTINGS[name].help for name in SETTING_NAMES}
     others = dict.fromkeys(POSITION_NAMES, "position") | dict.fromkeys(shell.variables, "variable")
     return tensors | settings | others | {f"{name}(": "function" for name in (*TRAVEL, *BARE) if "." not in name}

@@ -1,4 +1,4 @@
-"""The only commands that write files."""
+"""`save` and `export`: the only ways for a user or a scenario to write a file."""
 
 import re
 from pathlib import Path
@@ -8,13 +8,13 @@ from lstmdbg.commands.registry import command
 from lstmdbg.commands.result import Result
 from lstmdbg.commands.saving import Saver
 from lstmdbg.commands.scenario_file import SUFFIX
-from lstmdbg.commands.script import one_path
 from lstmdbg.commands.shell import Shell
 from lstmdbg.commands.writing import numpy_file, refuse_to_overwrite, write_file
 from lstmdbg.debugger.expressions.functions import as_array
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats import export as exporters
 from lstmdbg.limits import format_bytes
+from lstmdbg.model import access
 from lstmdbg.model.tensors import TENSORS
 from lstmdbg.views.text import plain
 from lstmdbg.wording import listed
@@ -43,7 +43,7 @@ def save(shell: Shell, text: str) -> Result:
     Arrays that were given from Python go beside it. It records a checksum of each input file.
     """
     name, force = _take_force(text)
-    path = one_path(shell, name)
+    path = shell.path(name)
     if path.is_dir():
         raise LstmdbgError(f"{path} is a folder; name a file")
     if path.suffix != SUFFIX:
@@ -67,13 +67,13 @@ def export(shell: Shell, text: str) -> Result:
     """Write a value as .npy, or the model as it is at the cursor, with its edited weights, for PyTorch or ONNX."""
     rest, force = _take_force(text)
     match = _ENDS_IN_PATH.fullmatch(rest)
-    expression, path = (match[1], one_path(shell, match[2])) if match else (None, Path())
+    expression, path = (match[1], shell.path(match[2])) if match else (None, Path())
     suffix = path.suffix.lower()
     if suffix == ".npy" and expression:
         return _written(path, numpy_file(as_array(shell.eval(expression)))[1], force)
     if suffix in _MODEL_WRITERS and expression in (None, "model"):
         view = shell.session.view()
-        network = (view.run.updated if view.place.op == "update" else view.run.parameters).as_network()
+        network = access.vector(view.run, "parameter", view.position.op).as_network()
         notices = exporters.pytorch_notices(network) if suffix == ".safetensors" else []
         if suffix == ".onnx" and view.engine.dtype == "float64":
             notices.append("ONNX Runtime has no float64 LSTM, so the weights are rounded to float32.")

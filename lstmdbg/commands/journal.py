@@ -11,7 +11,6 @@ from rich.console import RenderableType
 
 from lstmdbg.commands.saving import Saver
 from lstmdbg.commands.scenario_file import read_scenario
-from lstmdbg.commands.script import run_step
 from lstmdbg.commands.shell import Shell
 from lstmdbg.commands.writing import write_file
 from lstmdbg.debugger.breakpoints import NAN_WATCH
@@ -87,7 +86,7 @@ def resume(shell: Shell) -> list[RenderableType]:
     notices: list[RenderableType] = [plain(warning, WARN) for warning in scenario.changed_inputs()]
     for step in scenario.steps:
         try:
-            notices += run_step(shell, scenario, step).notices
+            shell.run_step(scenario, step)
         except LstmdbgError as error:
             if not shell.is_open:
                 raise

@@ -6,7 +6,6 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from lstmdbg.commands.asserting import reworded
 from lstmdbg.commands.look import display_lines
 from lstmdbg.commands.parsing import split_command, whole_number
 from lstmdbg.commands.registry import command
@@ -64,7 +63,7 @@ def _run_on_hit(shell: Shell, text: str) -> RenderableType:
         result = shell.execute(text)
     except LstmdbgError as error:
         where = position_text(shell.session.timeline, shell.session.position)
-        raise reworded(error, f"stopped at {where}, where a breakpoint's command failed: {error}") from None
+        raise error.reworded(f"stopped at {where}, where a breakpoint's command failed: {error}") from None
     if result.interrupted:
         raise Interrupted
     return result.view

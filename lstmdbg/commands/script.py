@@ -2,18 +2,15 @@
 
 import keyword
 import re
-from pathlib import Path
 
 import numpy as np
 from rich.console import Group, RenderableType
 
-from lstmdbg.commands.asserting import reworded
-from lstmdbg.commands.inputs import path_in
 from lstmdbg.commands.library import find_scenario
 from lstmdbg.commands.parsing import words
 from lstmdbg.commands.registry import COMMANDS, command
 from lstmdbg.commands.result import Result
-from lstmdbg.commands.scenario_file import Scenario, Step, read_scenario
+from lstmdbg.commands.scenario_file import read_scenario
 from lstmdbg.commands.shell import Shell
 from lstmdbg.commands.topics import help_on
 from lstmdbg.debugger.expressions.functions import as_array, check_size
@@ -44,7 +41,7 @@ def let(shell: Shell, text: str) -> Result:
     name, source = match[1], match[3]
     if name in {*BUILT_IN_NAMES, *COMMANDS, "np", "numpy", "result", "stop"} or keyword.iskeyword(name):
         raise LstmdbgError(f"the name {name} is taken; choose another")
-    value = shell.eval(source) if match[2] == "=" else read_npy(one_path(shell, source))
+    value = shell.eval(source) if match[2] == "=" else read_npy(shell.path(source))
     if not (value is None or type(value) in (bool, int, float, str)):
         check_size(as_array(value).size)
         value = np.array(as_array(value))
@@ -63,35 +60,18 @@ def echo(shell: Shell, text: str) -> Result:
 @command("Script", "source", "FILE", "path")
 def source(shell: Shell, text: str) -> Result:
     """Run a scenario's commands here."""
-    scenario = read_scenario(path if (path := one_path(shell, text)).exists() else find_scenario(text))
+    scenario = read_scenario(path if (path := shell.path(text)).exists() else find_scenario(text))
     shown: list[RenderableType] = []
     notices: list[RenderableType] = [plain(warning, WARN) for warning in scenario.changed_inputs()]
     result = Result()
     for step in scenario.steps:
         shell.control.check()
-        result = run_step(shell, scenario, step)
+        result = shell.run_step(scenario, step)
         shown.append(result.view)
         notices += result.notices
         if result.interrupted or shell.quitting:
             break
     return Result(Group(*shown), result.data, tuple(notices))
-
-
-def run_step(shell: Shell, scenario: Scenario, step: Step) -> Result:
-    """Paths are relative to the scenario, and an error names its line."""
-    try:
-        with shell.within(scenario.path.parent):
-            return shell.execute(step.command)
-    except LstmdbgError as error:
-        where = f"{scenario.path}:{step.line}: "
-        raise reworded(error, where + str(error).removeprefix(where)) from None
-
-
-def one_path(shell: Shell, text: str) -> Path:
-    """Quotes are needed only to keep a space at either end."""
-    if not text:
-        raise LstmdbgError("a file name is missing")
-    return path_in(shell.folder, " ".join(words(text)) if text[0] in "'\"" else text)
 
 
 @command("Script", "help", "[COMMAND | expressions | settings | tensors]", "command")

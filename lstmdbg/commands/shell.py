@@ -11,10 +11,11 @@ from typing import Any
 from rich.console import RenderableType
 
 from lstmdbg import limits
-from lstmdbg.commands.inputs import Inputs, open_inputs
-from lstmdbg.commands.parsing import split_command, without_comment
+from lstmdbg.commands.inputs import Inputs, open_inputs, path_in
+from lstmdbg.commands.parsing import split_command, without_comment, words
 from lstmdbg.commands.registry import COMMANDS
 from lstmdbg.commands.result import Result
+from lstmdbg.commands.scenario_file import Scenario, Step
 from lstmdbg.debugger.control import Control, Interrupted
 from lstmdbg.debugger.expressions.expression import Expression, copied
 from lstmdbg.debugger.session import DEFAULT_HISTORY_MB, Session
@@ -64,9 +65,7 @@ class Shell:
 
     def view(self) -> View:
         """The cursor's view, in which `stop` and `result` can be read too."""
-        session = self.session
-        names = {**self.variables, "result": self.last_data, "stop": self.stop_data()}
-        return View(session.player, session.timeline, session.position, names)
+        return self.session.view({"result": self.last_data, "stop": self.stop_data()})
 
     def eval(self, text: str) -> Any:
         with _clear_errors():
@@ -102,6 +101,23 @@ class Shell:
             notices = self.after_command() if outermost else []
         return Result(result.view, result.data, (*result.notices, *notices)) if notices else result
 
+    def run_step(self, scenario: Scenario, step: Step) -> Result:
+        """Paths are relative to the scenario, and an error names its line."""
+        outer, self.folder = self.folder, scenario.path.parent
+        try:
+            return self.execute(step.command)
+        except LstmdbgError as error:
+            where = f"{scenario.path}:{step.line}: "
+            raise error.reworded(where + str(error).removeprefix(where)) from None
+        finally:
+            self.folder = outer
+
+    def path(self, text: str) -> Path:
+        """A command's file argument. Quotes are needed only to keep a space at either end."""
+        if not text:
+            raise LstmdbgError("a file name is missing")
+        return path_in(self.folder, " ".join(words(text)) if text[0] in "'\"" else text)
+
     @contextmanager
     def stopping_on_ctrl_c(self) -> Iterator[None]:
         """Ctrl-C then ends a command at a valid position. Only the main thread gets signals."""
@@ -113,14 +129,6 @@ class Shell:
             yield
         finally:
             signal.signal(signal.SIGINT, previous)
-
-    @contextmanager
-    def within(self, folder: Path) -> Iterator[None]:
-        outer, self.folder = self.folder, folder
-        try:
-            yield
-        finally:
-            self.folder = outer
 
     def _dispatch(self, line: str, outermost: bool) -> Result:
         line = " ".join(without_comment(line).splitlines())  # a scenario must be able to hold it

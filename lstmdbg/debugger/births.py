@@ -51,7 +51,7 @@ def describe_birth(view: View) -> Birth:
             operands[f"abs({source}).max()"] = np.abs(value).max()
     if place.op == "update":
         operands |= {"lr": run.training.lr, f"eps in {run.engine.dtype}": run.engine.dtype.type(run.training.eps)}
-    edits = [edit.text for edit in view.timeline.edits if edit.position == view.position]
+    edits = [edit.text for edit in view.timeline.edits_in(view.position.iteration) if edit.position == view.position]
     origin = f"the edit `{edits[-1]}`" if edits else ""
     if lane != place.lane:
         name = "at({}, layer={}, direction={!r})".format(name, *run.schedule.lanes[lane])

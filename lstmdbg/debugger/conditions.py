@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from lstmdbg.debugger.expressions import syntax
 from lstmdbg.debugger.expressions.expression import Expression, truth
 from lstmdbg.debugger.expressions.lift import CannotLift, Frames, lift
 from lstmdbg.debugger.timeline import Position
-from lstmdbg.debugger.view import NotComputed, View, check_names
+from lstmdbg.debugger.view import POSITION_NAMES, SETTING_NAMES, NotComputed, View, check_names
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
@@ -89,31 +89,54 @@ class OnPosition(OnExpression):
 
     def __init__(self, expression: Expression) -> None:
         super().__init__(expression)
-        self._gate = _leading_test_of_iteration(expression.node)
+        self._on_iteration = _part_without(expression.node, {*POSITION_NAMES, *SETTING_NAMES} - {"iteration", "epoch"})
+        self._on_any_frame = _part_without(expression.node, {"t"})
 
     def hits(self, run: Iteration, first: int, last: int, look: Look) -> Iterator[Hit]:
         number = run.number
-        if self._gate and not self._gate.test(look(Position(number, 0))):
+
+        def may_hold(part: OnExpression | None, op: int) -> bool:
+            return part is None or part.test(look(Position(number, op))) is not None
+
+        if not may_hold(self._on_iteration, 0):
             return
-        for op in self._changes(run.schedule, first, last):
+        for op in self._changes(run.schedule, first, last, partial(may_hold, self._on_any_frame)):
             if hit := self.test(view := look(Position(number, op))):
                 before = Position(number, op - 1) if op else view.timeline.last_of(number - 1)
                 if before.iteration < 0 or not self.test(look(before)):
                     yield hit
 
-    def _changes(self, schedule: Schedule, first: int, last: int) -> Iterator[int]:
-        """The ops at which something that it names may change."""
+    def _changes(self, schedule: Schedule, first: int, last: int, may_hold: Callable[[int], bool]) -> Iterator[int]:
+        """The ops at which something that it names may change. A segment's first frame speaks for the others."""
         names = self.expression.names
         for segment in schedule.segments:
-            every = 1 if "op" in names or not segment.per_frame else len(segment.ops) if "t" in names else segment.stop
-            skipped = max(0, -((segment.start - first) // every))
-            yield from range(segment.start + skipped * every, min(segment.stop, last + 1), every)
+            if first < segment.stop and segment.start <= last:
+                size = len(segment.ops)
+                offsets = range(size if "op" in names or not segment.per_frame else 1)
+                offsets_wanted = [offset for offset in offsets if may_hold(segment.start + offset)]
+                stop = min(last + 1, segment.stop if names & {"op", "t"} else segment.start + size)
+                for frame in range(max(segment.start, first - (first - segment.start) % size), stop, size):
+                    yield from (frame + offset for offset in offsets_wanted if first <= frame + offset <= last)
 
 
-def _leading_test_of_iteration(node: ast.expr) -> OnExpression | None:
-    """The `iteration == 900` in `iteration == 900 and op == "c"`, which spares testing each op before that."""
-    first = node.values[0] if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And) else node
-    return OnExpression(Expression(first)) if set(syntax.names_in(first)) <= {"iteration", "epoch"} else None
+def _part_without(node: ast.expr, names: set[str]) -> OnExpression | None:
+    """Of `t == 3 and op == "c"`, the tests that do not use `names`: where they fail, the whole need not be tried."""
+    parts = []
+    for part in node.values if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And) else [node]:
+        if names.isdisjoint(syntax.names_in(part)) and not any(map(syntax.travel_name, ast.walk(part))):
+            parts.append(part)
+        elif _may_raise(part):  # that must stop the run
+            break
+    return OnExpression(Expression(ast.BoolOp(ast.And(), parts))) if parts else None
+
+
+def _may_raise(node: ast.expr) -> bool:
+    match node:
+        case ast.Compare(ast.Name(name), [ast.Eq() | ast.NotEq()], [ast.Constant()]):
+            return name not in POSITION_NAMES
+        case ast.Compare(ast.Name("t"), [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [ast.Constant(int())]):
+            return False
+    return True
 
 
 class OnTensors(OnExpression):

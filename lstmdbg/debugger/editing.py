@@ -43,7 +43,7 @@ def make_assignment(view: View, text: str) -> Assignment | Adjustment:
     current = np.asarray(frame.tensor(name))
     where, values = _patch(view, name, current.shape, current.dtype, indices, value)
     slot, step, op = slot_of(view.schedule, name, frame.place.lane, frame.place.step)
-    position = Position(view.position.iteration, _visible_version(view, name, op))
+    position = Position(view.position.iteration, view.version(name, op))
     return Assignment(position, f"set {text}", slot, frame.place.lane, where, values, step)
 
 
@@ -60,23 +60,13 @@ def make_pin(view: View, text: str) -> Pin:
             raise
         short = _patch(view, name, (view.run.batch, *shape[1:]), dtype, indices, value)  # the last batch's own shape
         where, values = (np.concatenate([part, np.zeros((lacking, *shape[1:]), part.dtype)]) for part in short)
-    op = _visible_version(view, name, slot_of(view.schedule, name, lane, frame.place.step)[2])
+    op = view.version(name, slot_of(view.schedule, name, lane, frame.place.step)[2])
     # "From here on" takes in the cursor's own frame.
     in_this_frame = op <= cursor and view.schedule.segment_at(op) is view.schedule.segment_at(cursor)
     first = op if in_this_frame or op == START else cursor + 1
     return Pin(
         Position(iteration, min(first, cursor)), f"pin {text}", name, lane, where, values, Position(iteration, first)
     )
-
-
-def _visible_version(view: View, name: str, op: int) -> int:
-    """A parameter is produced again by the update, and a gradient by clipping."""
-    kind, now = TENSORS[name].kind, view.place.op
-    if kind == "parameter" and now == "update":
-        return view.schedule.last
-    if kind == "gradient" and view.place.phase == "update" and view.schedule.segment_of("clip", 0):
-        return view.schedule.index_of("clip")
-    return op
 
 
 def _resolve(view: View, target: ast.expr) -> tuple[str, View, list[Any]]:
@@ -149,7 +139,7 @@ def _adjustment(view: View, text: str, name: str, node: ast.expr) -> Adjustment:
     iteration = view.position.iteration
     # Once the update has run, the next iteration is the first that a setting can change.
     edit = Adjustment(Position(iteration, view.position.op if view.place.op == "update" else START), text, name, value)
-    edited_here = any(each.position == view.position for each in view.timeline.edits)
+    edited_here = any(each.position == view.position for each in view.timeline.edits_in(iteration))
     if value is None and view.place.op == "clip" and edited_here:
         raise LstmdbgError("an edit stands on this clip op; undo it or go back one op first")
     if view.timeline.with_edits((edit,)).length <= iteration and name in ("epochs", "iterations"):

@@ -50,8 +50,8 @@ class Keyframes:
         return 0, timeline.engine.initial
 
     def forget(self, edit: Edit) -> None:
-        self._grid = {key: state for key, state in self._grid.items() if edit not in key[1]}
-        self._recent = {key: state for key, state in self._recent.items() if edit not in key[1]}
+        self._grid = {key: state for key, state in self._grid.items() if key[1] is not edit}
+        self._recent = {key: state for key, state in self._recent.items() if key[1] is not edit}
 
     def _divide_budget(self, state_bytes: int) -> None:
         self._state_bytes, room = state_bytes, int(self._budget / state_bytes)

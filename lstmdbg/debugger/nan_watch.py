@@ -12,7 +12,7 @@ from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.ops import describe_ops
 from lstmdbg.model.parameters import Parameters
 from lstmdbg.model.schedule import START, Segment
-from lstmdbg.model.tensors import TENSORS, names_in, produced_at
+from lstmdbg.model.tensors import TENSORS, produced_at, tensors_of
 
 
 def births(run: Iteration, first: int, last: int) -> list[int]:
@@ -151,7 +151,7 @@ def _results(run: Iteration, op: str, lane: int) -> list[tuple[str, int]]:
 
 def _blocks(run: Iteration, kind: str) -> list[tuple[str, int]]:
     lanes = range(len(run.schedule.lanes))
-    return [(name, lane) for lane in lanes for name in names_in(run.engine, lane) if TENSORS[name].kind == kind]
+    return [(name, lane) for lane in lanes for name in tensors_of(run.engine, lane) if TENSORS[name].kind == kind]
 
 
 def bad_results(run: Iteration, op: str, lane: int, index: int) -> list[tuple[str, int]]:

@@ -15,6 +15,7 @@ STANDARD = "standard"
 """The table that every iteration fills as it finishes."""
 
 _ROWS = 512
+_OVERHEAD_BYTES = 256
 _WHOLE_MODEL = ("loss", "grad_norm")
 _PER_CELL = (*(f"{gate}_gate.mean()" for gate in STORED_GATES), *(f"norm(dW_{gate})" for gate in STORED_GATES))
 
@@ -56,25 +57,35 @@ class Records:
         self.nbytes = 0
 
     def add(self, table: Hashable, timeline: Timeline, iteration: int, row: list[float]) -> None:
-        key = table, timeline.lineage(iteration + 1), iteration // _ROWS
-        page = self._pages.get(key)
-        if page is None:
-            page = self._pages[key] = np.zeros((_ROWS, 1 + len(row)))
-            self.nbytes += page.nbytes
+        key = _page_key(table, timeline, iteration)
+        page, offset = self._pages.get(key), iteration - key[2]
+        if page is None or offset >= len(page):  # an edit starts a new page, so most may stay short
+            grown = np.zeros((min(_ROWS, 2 * offset + 1), 1 + len(row)))
+            if page is not None:
+                grown[: len(page)] = page
+                self.nbytes -= page.nbytes + _OVERHEAD_BYTES
+            page = self._pages[key] = grown
+            self.nbytes += page.nbytes + _OVERHEAD_BYTES
             while self.nbytes > self._budget:
-                self.nbytes -= self._pages.pop(next(iter(self._pages))).nbytes
-        page[iteration % _ROWS] = [1, *row]
+                self.nbytes -= self._pages.pop(next(iter(self._pages))).nbytes + _OVERHEAD_BYTES
+        page[offset] = [1, *row]
 
     def column(self, table: Hashable, column: int, timeline: Timeline, count: int) -> tuple[Array, Array]:
         """The values of the first `count` iterations, NaN where unknown, and which are known."""
         values, known = np.full(count, np.nan), np.zeros(count, bool)
         for start, stop in _stretches(timeline, count):
-            page = self._pages.get((table, timeline.lineage(start + 1), start // _ROWS))
-            if page is not None:
-                rows = page[start % _ROWS : (stop - 1) % _ROWS + 1]
-                known[start:stop] = rows[:, 0]
-                np.copyto(values[start:stop], rows[:, 1 + column], where=known[start:stop])
+            if (page := self._pages.get(_page_key(table, timeline, start))) is not None:
+                rows = page[: stop - start]
+                span = slice(start, start + len(rows))
+                known[span] = rows[:, 0]
+                np.copyto(values[span], rows[:, 1 + column], where=known[span])
         return values, known
+
+
+def _page_key(table: Hashable, timeline: Timeline, iteration: int) -> tuple[Hashable, Lineage, int]:
+    """Its last part is the page's first iteration."""
+    latest = timeline.lineage(iteration + 1)
+    return table, latest, max(iteration - iteration % _ROWS, latest.position.iteration if latest else 0)
 
 
 def _stretches(timeline: Timeline, count: int) -> Iterator[tuple[int, int]]:

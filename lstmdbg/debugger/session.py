@@ -56,8 +56,8 @@ class Session:
     def history_bytes(self) -> int:
         return self.player.keyframes.nbytes + self.player.records.nbytes
 
-    def view(self) -> View:
-        return View(self.player, self.timeline, self.position, self.variables)
+    def view(self, more_names: Mapping[str, Any] | None = None) -> View:
+        return View(self.player, self.timeline, self.position, {**self.variables, **(more_names or {})})
 
     def side_view(self, timeline: Timeline, position: Position) -> View:
         """Any position of any timeline, on the spare tape; it is valid until the next look elsewhere."""
@@ -106,8 +106,7 @@ class Session:
     def apply(self, edit: Edit) -> Branch:
         """Make an edit at the cursor; behind the frontier, on a new branch that leaves out the edits ahead."""
         origin = branch = self.branch
-        kept = tuple(each for each in self.timeline.edits if each.position <= origin.cursor)
-        timeline = self.timeline.with_edits((*kept, edit))
+        timeline = self.timeline.edited(origin.cursor, edit)
         self.player.play(timeline, *carried_over(self.timeline, timeline, origin.cursor))
         names = re.findall(r"\w+", edit.text)
         variables = {name: value for name, value in self.variables.items() if name in names}

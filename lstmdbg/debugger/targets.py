@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lstmdbg.debugger.timeline import BEGINNING, Position, Timeline
-from lstmdbg.debugger.view import POSITION_NAMES, find_lane, whole_number
+from lstmdbg.debugger.timeline import BEGINNING, Adjustment, Position, Timeline
+from lstmdbg.debugger.view import POSITION_NAMES, find_lane, index_below
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.schedule import START, Schedule, Segment
 from lstmdbg.wording import did_you_mean
@@ -12,7 +12,10 @@ from lstmdbg.wording import did_you_mean
 def ops_away(timeline: Timeline, position: Position, count: int) -> Position:
     """Back for a negative count. It ends at the run's ends."""
     iteration, op = position.iteration, position.op + count
-    clip_changes = sorted({edit.position.iteration + shift for edit in timeline.edits for shift in (0, 1)})
+    if 0 <= op <= timeline.schedule(iteration).last:
+        return Position(iteration, op)
+    clips = [edit for edit in timeline.edits if isinstance(edit, Adjustment) and edit.setting.startswith("clip")]
+    clip_changes = {edit.position.iteration + shift for edit in clips for shift in (0, 1)}
     while op > timeline.schedule(iteration).last:  # skip as many iterations at once as share a schedule
         size = timeline.schedule(iteration).last + 1
         skipped = min([op // size, *(change - iteration for change in clip_changes if change > iteration)])
@@ -59,11 +62,11 @@ def named(timeline: Timeline, cursor: Position, given: dict[str, Any]) -> Positi
             )
     given, batches = dict(given), timeline.engine.batches(timeline.base)
     if "epoch" in given:
-        epoch = whole_number("epoch", given.pop("epoch"), -(-timeline.length // batches))
+        epoch = index_below("epoch", given.pop("epoch"), -(-timeline.length // batches))
         if given.setdefault("iteration", epoch * batches) not in range(epoch * batches, (epoch + 1) * batches):
             raise LstmdbgError(f"iteration {given['iteration']} is not in epoch {epoch}")
     if "iteration" in given:
-        cursor = Position(whole_number("iteration", given.pop("iteration"), timeline.length), 0)
+        cursor = Position(index_below("iteration", given.pop("iteration"), timeline.length), 0)
     if given.get("op") == "start":
         return BEGINNING if cursor.iteration == 0 else Position(cursor.iteration, 0)
     if not given:
@@ -75,7 +78,7 @@ def named(timeline: Timeline, cursor: Position, given: dict[str, Any]) -> Positi
     if set(given) == {"phase"}:
         return Position(cursor.iteration, next(each.start for each in schedule.segments if each.phase == segment.phase))
     if "t" in given:
-        step = schedule.step_of(lane, whole_number("t", given["t"], schedule.steps))
+        step = schedule.step_of(lane, index_below("t", given["t"], schedule.steps))
     else:
         step = here.step if lane == here.lane else segment.steps[0]
     return Position(cursor.iteration, segment.index_of(given.get("op", segment.ops[-1]), step))

@@ -1,8 +1,10 @@
 """A run and the edits made to it. A timeline fixes every bit of every iteration."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial, reduce
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from lstmdbg.model import access
@@ -10,7 +12,7 @@ from lstmdbg.model.arrays import Array
 from lstmdbg.model.engine import Engine
 from lstmdbg.model.iteration import Iteration, Override
 from lstmdbg.model.schedule import START, Schedule
-from lstmdbg.model.tensors import TENSORS, produced_at
+from lstmdbg.model.tensors import TENSORS, produced_at, revised_at
 from lstmdbg.model.training import Training
 
 
@@ -59,7 +61,17 @@ class Adjustment(Edit):
     value: Any
 
 
-Lineage = tuple[Edit, ...]
+Lineage = Edit | None
+"""The latest of some edits. An edit is made once, after certain others, so it stands for them all."""
+
+
+class _Entry(NamedTuple):
+    """An edit, and what holds once it is made."""
+
+    edit: Edit
+    training: Training
+    adjusted_at: Position
+    pins: tuple[Pin, ...]
 
 
 def slot_of(schedule: Schedule, name: str, lane: int, step: int) -> tuple[str, int, int]:
@@ -70,34 +82,50 @@ def slot_of(schedule: Schedule, name: str, lane: int, step: int) -> tuple[str, i
 
 
 class Timeline:
-    def __init__(self, engine: Engine, base: Training, edits: Lineage = (), like: "Timeline | None" = None) -> None:
-        """`like` lends what it has worked out, if these edits only add to its own."""
-        self.engine, self.base, self.edits = engine, base, edits
-        self._trainings = [(BEGINNING, base)]
-        self._patches: list[Patch] = []
-        self._last_edited = -1
-        if like and edits[: len(like.edits)] == like.edits:
-            self._trainings, self._patches, self._last_edited = [*like._trainings], [*like._patches], like._last_edited
-            edits = edits[len(like.edits) :]
-        for edit in edits:
-            self._last_edited = max(self._last_edited, edit.position.iteration)
-            if isinstance(edit, Adjustment):
-                self._trainings.append((edit.position, _adjusted(self._trainings[-1][1], edit)))
-            elif isinstance(edit, Patch):
-                self._patches.append(edit)
-        self.length = engine.length(self._trainings[-1][1])
+    """Its edits are in the order that they were made, which is also that of their iterations.
 
-    def with_edits(self, edits: Lineage) -> "Timeline":
-        return Timeline(self.engine, self.base, edits, self)
+    A breakpoint's commands may edit every iteration, so no look-up goes through all edits, and a timeline shares its
+    log with those that only add to it.
+    """
+
+    def __init__(self, engine: Engine, base: Training, edits: Iterable[Edit] = ()) -> None:
+        self.engine, self.base, self.length = engine, base, engine.length(base)
+        self._log: list[_Entry] = []
+        self._count = 0  # how much of the log is this timeline's
+        for edit in edits:
+            self._append(edit)
+
+    @cached_property
+    def edits(self) -> tuple[Edit, ...]:
+        return tuple(entry.edit for entry in self._log[: self._count])
+
+    def with_edits(self, edits: Iterable[Edit]) -> "Timeline":
+        return Timeline(self.engine, self.base, edits)
+
+    def edited(self, cursor: Position, edit: Edit) -> "Timeline":
+        """With one more edit, and without those that lie ahead of the cursor."""
+        count = self._count_before(cursor.iteration)
+        while count < self._count and self._log[count].edit.position <= cursor:
+            count += 1
+        timeline = self.with_edits(())
+        timeline._log, timeline._count = self._log if count == len(self._log) else self._log[:count], count
+        for each in [*(entry.edit for entry in self._log[count : self._count] if entry.edit.position <= cursor), edit]:
+            timeline._append(each)
+        return timeline
+
+    def edits_in(self, iteration: int) -> list[Edit]:
+        return [entry.edit for entry in self._log[self._count_before(iteration) : self._count_before(iteration + 1)]]
 
     def training_at(self, position: Position) -> Training:
-        for start, training in reversed(self._trainings):
-            if start <= position:
-                return training
-        return self.base
+        count = self._count_before(position.iteration + 1)
+        while count and self._log[count - 1].adjusted_at > position:
+            count -= 1
+        return self._log[count - 1].training if count else self.base
 
     def training(self, iteration: int) -> Training:
-        return self.training_at(Position(iteration, START)) if self.edits else self.base
+        if self._count_before(iteration) < self._count:
+            return self.training_at(Position(iteration, START))
+        return self._log[self._count - 1].training if self._count else self.base
 
     def schedule(self, iteration: int) -> Schedule:
         return self.engine.schedule(self.training(iteration))
@@ -111,29 +139,39 @@ class Timeline:
 
     def lineage(self, iteration: int) -> Lineage:
         """The edits on which the state before an iteration depends."""
-        if iteration > self._last_edited:
-            return self.edits
-        return tuple([edit for edit in self.edits if edit.position.iteration < iteration])
+        return self._log[count - 1].edit if (count := self._count_before(iteration)) else None
 
-    def pins_at(self, position: Position) -> list[Pin]:
-        made = [edit for edit in self.edits if edit.position <= position]
-        lifted = [pin for edit in made if isinstance(edit, Unpin) for pin in edit.pins]
-        return [edit for edit in made if isinstance(edit, Pin) and edit not in lifted]
+    def pins_at(self, position: Position) -> tuple[Pin, ...]:
+        made = (edit for edit in self.edits_in(position.iteration) if edit.position <= position)
+        return reduce(_pins_after, made, self._pins_before(position.iteration))
 
     def overrides(self, iteration: int) -> list[Override]:
-        overrides = []
-        for edit in self._patches:
-            if isinstance(edit, Assignment) and edit.position.iteration == iteration:
+        made, overrides = self.edits_in(iteration), []
+        for edit in [*self._pins_before(iteration), *made]:
+            if isinstance(edit, Assignment):
                 overrides.append(_override(edit, edit.name, edit.lane, edit.step, edit.position.op))
             elif isinstance(edit, Pin):
-                overrides += self._pinned(edit, iteration)
+                overrides += self._pinned(edit, iteration, made)
         return overrides
 
-    def _pinned(self, pin: Pin, iteration: int) -> Iterator[Override]:
-        ends = [edit.position for edit in self.edits if isinstance(edit, Unpin) and pin in edit.pins]
+    def _append(self, edit: Edit) -> None:
+        _, training, adjusted_at, pins = self._log[-1] if self._log else (None, self.base, BEGINNING, ())
+        if isinstance(edit, Adjustment):
+            training, adjusted_at = _adjusted(training, edit), edit.position
+        self._log.append(_Entry(edit, training, adjusted_at, _pins_after(pins, edit)))
+        self._count, self.length = len(self._log), self.engine.length(training)
+
+    def _count_before(self, iteration: int) -> int:
+        if not self._count or self._log[self._count - 1].edit.position.iteration < iteration:
+            return self._count
+        return bisect_left(self._log, iteration, hi=self._count, key=attrgetter("edit.position.iteration"))
+
+    def _pins_before(self, iteration: int) -> tuple[Pin, ...]:
+        return self._log[count - 1].pins if (count := self._count_before(iteration)) else ()
+
+    def _pinned(self, pin: Pin, iteration: int, made: Sequence[Edit]) -> Iterator[Override]:
+        ends = [edit.position for edit in made if isinstance(edit, Unpin) and pin in edit.pins]
         last = min([*ends, self.last_of(iteration)])
-        if not pin.first.iteration <= iteration <= last.iteration:
-            return
         schedule, kind = self.schedule(iteration), TENSORS[pin.name].kind
         layer = schedule.lanes[pin.lane][0]
         both_directions = [lane for lane, (depth, _) in enumerate(schedule.lanes) if depth == layer]
@@ -141,13 +179,17 @@ class Timeline:
             slots = [
                 slot_of(schedule, pin.name, lane, step) for step in range(schedule.steps if kind == "frame" else 1)
             ]
-            if kind == "parameter" and self.engine.trains:
-                slots.append((pin.name, 0, schedule.last))
-            if kind == "gradient" and schedule.segment_of("clip", 0):
-                slots.append((pin.name, 0, schedule.index_of("clip")))
+            if (revised := revised_at(schedule, kind)) is not None:
+                slots.append((pin.name, 0, revised))
             for name, step, op in slots:
                 if pin.first <= (iteration, op) <= last:
                     yield _override(pin, name, lane, step, op)
+
+
+def _pins_after(pins: tuple[Pin, ...], edit: Edit) -> tuple[Pin, ...]:
+    if isinstance(edit, Unpin):
+        return tuple(pin for pin in pins if pin not in edit.pins)
+    return (*pins, edit) if isinstance(edit, Pin) else pins
 
 
 def _adjusted(training: Training, edit: Adjustment) -> Training:

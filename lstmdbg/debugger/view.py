@@ -20,7 +20,7 @@ from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.schedule import START, Place, Schedule
-from lstmdbg.model.tensors import TENSORS, produced_at, why_absent
+from lstmdbg.model.tensors import TENSORS, produced_at, visible_version, why_absent
 from lstmdbg.settings import SETTINGS
 from lstmdbg.wording import did_you_mean
 
@@ -43,7 +43,7 @@ def check_names(expression: Expression, variables: Mapping[str, Any]) -> None:
         raise UnknownName(name, variables)
 
 
-def whole_number(name: str, value: Any, count: int) -> int:
+def index_below(name: str, value: Any, count: int) -> int:
     if not isinstance(value, int | np.integer) or not 0 <= value < count:
         raise LstmdbgError(f"{name} goes from 0 to {count - 1}, not {value!r}")
     return operator.index(value)
@@ -52,7 +52,7 @@ def whole_number(name: str, value: Any, count: int) -> int:
 def find_lane(schedule: Schedule, near: int, layer: Any = None, direction: Any = None) -> int:
     """The cell that is meant; what is not given is as in the lane `near`, if the layer has that direction."""
     lanes = schedule.lanes
-    depth = lanes[near][0] if layer is None else whole_number("layer", layer, lanes[-1][0] + 1)
+    depth = lanes[near][0] if layer is None else index_below("layer", layer, lanes[-1][0] + 1)
     directions = [way for level, way in lanes if level == depth]
     if direction is None:
         direction = lanes[near][1] if lanes[near][1] in directions else directions[0]
@@ -120,6 +120,10 @@ class View:
         array = access.read(self.run, name, self.place.lane, self.place.step, self._stage)
         return self._handed_out(array) if array.ndim else array[()]
 
+    def version(self, name: str, produced: int) -> int:
+        """The op whose result this view shows under a name: where it was `produced`, or `clip` or `update`."""
+        return visible_version(self.schedule, TENSORS[name].kind, produced, self._stage)
+
     def computed_times(self, name: str) -> range:
         """The values of `t` at which a frame tensor is computed, ascending."""
         lane, op = self.place.lane, TENSORS[name].op
@@ -147,11 +151,11 @@ class View:
     def at(self, t: Any = None, layer: Any = None, direction: Any = None, iteration: Any = None) -> "View":
         """The same moment seen from another frame, or the end of an earlier iteration."""
         lane = find_lane(self.schedule, self.place.lane, layer, direction)
-        t = self.place.t if t is None else whole_number("t", t, self.schedule.steps)
+        t = self.place.t if t is None else index_below("t", t, self.schedule.steps)
         view = copy(self)
         if (
             iteration is not None
-            and whole_number("iteration", iteration, self.timeline.length) != self.position.iteration
+            and index_below("iteration", iteration, self.timeline.length) != self.position.iteration
         ):
             if iteration > self.position.iteration:
                 raise NotComputed(f"iteration {iteration} lies ahead; the cursor is in {self.position.iteration}")

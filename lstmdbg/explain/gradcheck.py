@@ -17,7 +17,7 @@ from lstmdbg.model.arrays import Array, norm
 from lstmdbg.model.dataset import Upstream
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.schedule import START
-from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.model.tensors import TENSORS, tensors_of
 
 _BESIDE = 1e-3  # how far the weights are moved to get off a kink
 _SECONDS_FOR_ALL, _SECONDS_FOR_SAMPLE = 0.5, 0.2  # by the estimate in `_seconds`, so the choice is repeatable
@@ -127,7 +127,7 @@ def _places(run: Iteration) -> _Places:
     places = {
         (name, None if name in _OF_NO_CELL else lane): access.read(run, name, lane, 0, START).astype(int)
         for lane in range(len(run.network.cells))
-        for name in names_in(run.engine, lane)
+        for name in tensors_of(run.engine, lane)
         if TENSORS[name].kind == "gradient" and name != "dW"
     }
     return dict(sorted(places.items(), key=lambda item: item[0][1] is None))

@@ -10,8 +10,9 @@ from lstmdbg.model.backward import dz_past_edits
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.network import GATES
 from lstmdbg.model.parameters import Parameters, gate_rows
+from lstmdbg.model.schedule import START
 from lstmdbg.model.tape import CellTape
-from lstmdbg.model.tensors import TENSORS
+from lstmdbg.model.tensors import TENSORS, visible_version
 
 _STACKED = ("z", "dz", "W", "dW")
 _GATE_GRADIENTS = {f"d{gate}_gate": gate for gate in GATES}
@@ -32,7 +33,7 @@ def read(run: Iteration, name: str, lane: int, step: int, index: int) -> Array:
         return np.array(run.grad_norm) if name == "grad_norm" else getattr(run if name == "y_true" else run.head, name)
     if name in _STACKED:
         return np.concatenate([read(run, f"{name}_{gate}", lane, step, index) for gate in GATES])
-    part = block(_vector(run, kind, index), name.removeprefix("d"), lane)
+    part = block(vector(run, kind, index), name.removeprefix("d"), lane)
     if name.removeprefix("d") in _GATE_BIASES:  # two biases act as their sum, and each has the whole gradient
         return part.sum(axis=1) if kind == "parameter" else part[:, 0]
     return part
@@ -64,7 +65,7 @@ def write(run: Iteration, name: str, lane: int, step: int, index: int, where: Ar
     elif kind == "frame":
         _write_frame(run, name, lane, step, where, values)
     elif name.removeprefix("d") in _GATE_BIASES:
-        part = block(_vector(run, kind, index), name.removeprefix("d"), lane)
+        part = block(vector(run, kind, index), name.removeprefix("d"), lane)
         part[where] = values[where, None]
         if kind == "parameter":
             part[where, 1:] = 0
@@ -126,19 +127,19 @@ def _derive(run: Iteration, name: str, lane: int, steps: slice) -> Array:
     return np.where(tape.mask[steps, None], gradient, 0)
 
 
-def _vector(run: Iteration, kind: str, index: int) -> Parameters:
-    last = run.schedule.last
-    if kind == "parameter":
-        return run.updated if run.engine.trains and index >= last else run.parameters
-    return run.clipped if run.engine.trains and run.training.clips and index >= last - 1 else run.gradients
+def vector(run: Iteration, kind: str, index: int) -> Parameters:
+    """All parameters or all gradients, as they are at an op."""
+    if visible_version(run.schedule, kind, START, index) == START:
+        return run.parameters if kind == "parameter" else run.gradients
+    return run.updated if kind == "parameter" else run.clipped
 
 
-def block(vector: Parameters, name: str, lane: int) -> Array:
+def block(whole: Parameters, name: str, lane: int) -> Array:
     family, _, gate = name.partition("_")
     if gate not in list(GATES):
-        return vector[name, lane if name == "W_proj" else 0]
+        return whole[name, lane if name == "W_proj" else 0]
     if family == "p":
-        return vector["peepholes", lane]["fio".index(gate)]
-    cell = vector.layout.network.cells[lane]
-    rows, width = vector["W", lane][gate_rows(gate, cell.hidden)], cell.W.shape[1]
+        return whole["peepholes", lane]["fio".index(gate)]
+    cell = whole.layout.network.cells[lane]
+    rows, width = whole["W", lane][gate_rows(gate, cell.hidden)], cell.W.shape[1]
     return rows[:, :width] if family == "W" else rows[:, width:]

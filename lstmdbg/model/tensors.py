@@ -98,7 +98,7 @@ def why_absent(engine: Engine, name: str, lane: int) -> str:
     return ""
 
 
-def names_in(engine: Engine, lane: int) -> list[str]:
+def tensors_of(engine: Engine, lane: int) -> list[str]:
     return [name for name in TENSORS if not why_absent(engine, name, lane)]
 
 
@@ -110,3 +110,15 @@ def produced_at(schedule: Schedule, name: str, lane: int, step: int) -> int:
     """The index of the op from which the tensor can be read."""
     op = TENSORS[name].op
     return schedule.index_of(op, producing_lane(schedule, name, lane), step) if op else START
+
+
+def revised_at(schedule: Schedule, kind: str) -> int | None:
+    """The op that produces a tensor of this kind again: the update for a parameter, clipping for a gradient."""
+    op = {"parameter": "update", "gradient": "clip"}.get(kind, "")
+    return schedule.index_of(op) if schedule.segment_of(op, 0) else None
+
+
+def visible_version(schedule: Schedule, kind: str, produced: int, cursor: int) -> int:
+    """The op whose result is seen from the cursor, for a tensor that was first `produced` at an op."""
+    revised = revised_at(schedule, kind)
+    return revised if revised is not None and revised <= cursor else produced

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 
 from rich.console import RenderableType
 
-from lstmdbg.commands.asserting import AssertionFailed
 from lstmdbg.commands.journal import Journal
 from lstmdbg.commands.shell import Shell
-from lstmdbg.errors import LstmdbgError
+from lstmdbg.errors import AssertionFailed, LstmdbgError
 from lstmdbg.views.consoles import console, progress_bar, show_error, show_notices
 from lstmdbg.views.position import cursor_line
 from lstmdbg.views.summaries import notes

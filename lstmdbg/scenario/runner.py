@@ -11,13 +11,11 @@ from typing import Literal
 
 from rich.console import RenderableType
 
-from lstmdbg.commands.asserting import AssertionFailed
 from lstmdbg.commands.library import find_scenario
 from lstmdbg.commands.parsing import split_command
 from lstmdbg.commands.scenario_file import SUFFIX, Scenario, read_scenario
-from lstmdbg.commands.script import run_step
 from lstmdbg.commands.shell import Shell
-from lstmdbg.errors import LstmdbgError
+from lstmdbg.errors import AssertionFailed, LstmdbgError
 from lstmdbg.views.consoles import progress_bar
 from lstmdbg.views.text import FAINT, NAME, line, plain
 
@@ -81,7 +79,7 @@ def _play(shell: Shell, scenario: Scenario, outcome: Outcome, show: Show, notify
         if entry is None or entry.name not in ("assert", "echo"):  # these repeat their text themselves
             show(line(("> ", FAINT), (step.command, NAME)))
         with progress_bar(shell.control):
-            result = run_step(shell, scenario, step)
+            result = shell.run_step(scenario, step)
         for notice in result.notices:
             notify(notice)
         show(result.view)

@@ -7,13 +7,11 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.timer import Timer
 
-from lstmdbg.commands.asserting import AssertionFailed
 from lstmdbg.commands.parsing import split_command
 from lstmdbg.commands.result import Result
 from lstmdbg.commands.scenario_file import Scenario
-from lstmdbg.commands.script import run_step
 from lstmdbg.commands.shell import Shell
-from lstmdbg.errors import LstmdbgError
+from lstmdbg.errors import AssertionFailed, LstmdbgError
 from lstmdbg.tui.panels.panel import Panel, on_bar, paragraph
 from lstmdbg.tui.runner import Job
 from lstmdbg.tui.scene import Scene
@@ -28,7 +26,7 @@ _WIDEST_TEXT = 110
 def open_scenario(shell: Shell, scenario: Scenario) -> int:
     """Runs as many commands as it takes to have something to show, and returns how many."""
     for count, step in enumerate(scenario.steps, 1):
-        run_step(shell, scenario, step)
+        shell.run_step(scenario, step)
         if shell.is_open:
             return count
     raise LstmdbgError(f"{scenario.path} opens nothing; a scenario starts with open")
@@ -125,7 +123,7 @@ class Narration(Panel, can_focus=True):
                 continue
             self.done = number if number == count else self.done
             try:
-                result = run_step(shell, self.scenario, step)
+                result = shell.run_step(self.scenario, step)
             except LstmdbgError as error:
                 if number == count or not (isinstance(error, AssertionFailed) or number <= self._furthest):
                     self.done, self._furthest, self.strayed = number, max(self._furthest, number), False

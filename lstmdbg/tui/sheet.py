@@ -100,7 +100,7 @@ class Sheet:
 
 def patches(view: View, name: str) -> list[Patch]:
     """The edits that hold now for a tensor that is not per frame."""
-    made = [edit for edit in view.timeline.edits if edit.position.iteration == view.position.iteration]
+    made = view.timeline.edits_in(view.position.iteration)
     held: list[Patch] = [*(e for e in made if isinstance(e, Assignment)), *view.timeline.pins_at(view.position)]
     shared = TENSORS[name].kind == "once" or name.endswith(("_out", "_embed"))
     return [e for e in held if e.name == name and e.position <= view.position and (shared or e.lane == view.place.lane)]

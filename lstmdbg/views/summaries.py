@@ -13,7 +13,7 @@ from lstmdbg.explain.diff import Difference
 from lstmdbg.limits import format_bytes
 from lstmdbg.model.arrays import Array, norm
 from lstmdbg.model.problem import Problem
-from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.model.tensors import TENSORS, tensors_of
 from lstmdbg.views.position import position_text
 from lstmdbg.views.text import FAINT, NAME, WARN, grid, in_brief, line, number, plain
 from lstmdbg.wording import counted
@@ -63,7 +63,7 @@ def overview(session: Session) -> RenderableType:
 
 def tensor_table(view: View) -> RenderableType:
     rows = []
-    for name in names_in(view.engine, view.place.lane):
+    for name in tensors_of(view.engine, view.place.lane):
         value = plain(in_brief(view.tensor(name))) if view.has(name) else plain("not computed yet", FAINT)
         rows.append([plain(name, NAME), value, plain(TENSORS[name].help, FAINT)])
     return grid(rows)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from lstmdbg.debugger.timeline import Adjustment, Lineage
+from lstmdbg.debugger.timeline import Adjustment, Edit
 from lstmdbg.explain.doctor.finding import WITHOUT_EDITS, Remedy
 from lstmdbg.formats.load import load
 from lstmdbg.model.dataset import Dataset
@@ -15,7 +15,7 @@ from lstmdbg.settings import SETTINGS, Settings, check_settings
 class Setup:
     problem: Problem
     settings: Settings
-    edits: Lineage = ()
+    edits: tuple[Edit, ...] = ()
     data: Callable[[Dataset], Dataset] | None = None  # what was done to the data after loading
 
     @property

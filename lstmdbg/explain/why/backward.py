@@ -11,7 +11,7 @@ from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES
 from lstmdbg.model.schedule import START
-from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.model.tensors import TENSORS, tensors_of
 
 _TERM_AND_PARTNER = {"f": ("c_keep", "c_prev"), "i": ("c_write", "g_gate"), "g": ("c_write", "i_gate")}
 
@@ -227,7 +227,7 @@ def _of_embedding(site: Site) -> Rule:
 def _grad_norm(site: Site) -> Rule:
     run, squares = site.run, {}
     for lane, cell in enumerate(run.network.cells):
-        for name in names_in(run.engine, lane):
+        for name in tensors_of(run.engine, lane):
             if TENSORS[name].kind == "gradient" and name != "dW":
                 block = access.read(run, name, lane, 0, START).astype(float)
                 copies = len(cell.biases) if name[:-1] == "db_" else 1  # each of two biases has the whole gradient

@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmdbg.debugger.view import View
 from lstmdbg.model.arrays import Array
-from lstmdbg.model.tensors import TENSORS, names_in
+from lstmdbg.model.tensors import TENSORS, tensors_of
 from lstmdbg.tui.panels.panel import ListPanel
 from lstmdbg.tui.panels.picker import Picker
 from lstmdbg.tui.sheet import patches
@@ -39,7 +39,7 @@ class TensorList(ListPanel, Picker):
 
     def names(self) -> list[str]:
         lane = self.scene.picked.place.lane
-        return self.scene.remembered(("names", lane), partial(names_in, self.scene.view.engine, lane))
+        return self.scene.remembered(("names", lane), partial(tensors_of, self.scene.view.engine, lane))
 
     def count(self) -> int:
         return len(self.names())

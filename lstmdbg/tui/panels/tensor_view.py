@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 
 from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import Position, slot_of
-from lstmdbg.model.tensors import TENSORS, names_in, why_absent
+from lstmdbg.model.tensors import TENSORS, tensors_of, why_absent
 from lstmdbg.tui.panels.picker import Picker
 from lstmdbg.tui.panels.placeholders import FINISH, NEXT, waiting, welcome
 from lstmdbg.tui.scene import FIRST_SHOWN
@@ -101,7 +101,7 @@ class TensorView(Picker):
             self.action_point(row + down, column + across)
 
     def action_tensor(self, by: int) -> None:
-        names = names_in(self.scene.view.engine, self.scene.picked.place.lane)
+        names = tensors_of(self.scene.view.engine, self.scene.picked.place.lane)
         at = names.index(self.scene.name) if self.scene.name in names else 0
         self.act(("look_at", names[(at + by) % len(names)]))
 
