@@ -46,8 +46,10 @@ def beats_last_value(given: Given) -> bool:
     """Judged apart from `doctor`: a plain run, and then every sample."""
     problem = load(check_settings(given))
     engine, dataset = problem.engine(), problem.dataset
-    *_, last = engine.train(problem.training)
-    state, training, squares = State(last.updated.flat), replace(problem.training, shuffle=False, batch=512), 0.0
+    state = engine.initial
+    for number in range(engine.length(problem.training)):
+        state = engine.begin(number, state, problem.training).finish()
+    state, training, squares = State(state.parameters), replace(problem.training, shuffle=False, batch=512), 0.0
     for number in range(engine.batches(training)):
         batch = engine.begin(number, state, training)
         batch.advance(batch.schedule.index_of("y_pred"))

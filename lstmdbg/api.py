@@ -1,18 +1,31 @@
 """The debugger from Python."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from lstmdbg.commands.comparing import compared
 from lstmdbg.commands.result import Result
 from lstmdbg.commands.shell import Shell
 from lstmdbg.views.consoles import show_notices
+from lstmdbg.views.summaries import notes
 
 
 class Debugger:
-    """Takes the settings as keywords. Files may be paths, arrays, or dicts of arrays."""
+    """Takes the settings as keywords. Files may be paths, arrays, or dicts of arrays.
+
+    What it assumed about your weights or data, or left out, goes to stderr.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self.shell = Shell(settings)
+        if settings.get("weights") is not None or settings.get("data") is not None:
+            show_notices([notes(self.shell.session.problem)])
+
+    @classmethod
+    def _without_notes(cls, settings: Mapping[str, Any]) -> Self:
+        debugger = cls.__new__(cls)
+        debugger.shell = Shell(settings)
+        return debugger
 
     def run(self, command: str) -> Result:
         """Run any command. The result prints as it does in the REPL, and has the command's data as attributes.

@@ -105,3 +105,13 @@ def all_bits(dbg):
             if cell.computed_times(name):
                 seen[name, lane, "all steps"] = cell.sequence(name).tobytes()
     return seen
+
+
+def plain_run(problem):
+    """Each iteration of a run without a debugger, finished."""
+    engine = problem.engine()
+    state = engine.initial
+    for number in range(engine.length(problem.training)):
+        run = engine.begin(number, state, problem.training)
+        state = run.finish()
+        yield run

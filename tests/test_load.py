@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from lstmdbg import Debugger
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.load import load
 from lstmdbg.model.training import Training
 from lstmdbg.settings import check_settings
+from tests.setups import plain_run
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((6, 5, 3))
@@ -25,11 +27,11 @@ def problem_of(**given):
 
 
 def losses(problem):
-    return np.array([float(each.head.loss) for each in problem.engine().train(problem.training)])
+    return np.array([float(each.head.loss) for each in plain_run(problem)])
 
 
 def first_iteration(problem):
-    return next(problem.engine().train(problem.training))
+    return next(plain_run(problem))
 
 
 def notes(problem):
@@ -175,11 +177,20 @@ def test_a_bundle(tmp_path):
     assert "spare" in notes(problem)
 
 
+def test_python_says_what_it_left_out(capsys):
+    Debugger(weights={**LSTM, "attention.query": np.ones((5, 5))}, data=X)
+    assert "attention.query" in capsys.readouterr().err
+    Debugger(task="sine")
+    assert not capsys.readouterr().err
+
+
 def test_arrays_are_copied_and_files_mapped(tmp_path):
     x = X.copy()
-    problem = problem_of(data={"inputs": x})
+    dbg = Debugger(data={"inputs": x})
     x[:] = 0
-    assert_array_equal(problem.dataset.x, X)
+    assert_array_equal(dbg.shell.session.problem.dataset.x, X)
+    with pytest.raises(LstmdbgError, match="a copy of data would take"):
+        Debugger(data=np.broadcast_to(0.0, (10**6, 10**3, 10**3)))
 
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (100_000, 50, 8)).flush()
     tracemalloc.start()

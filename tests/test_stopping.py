@@ -118,6 +118,10 @@ def test_everyday_conditions_are_lifted_over_time(text, monkeypatch):
         "phase == 'backward'",
         "iteration == 2 and op == 'dh' or op == 'update'",
         "iteration > 0 and direction == 'reverse' and layer == 1",
+        "t > 0 and op == 'c'",
+        "t % 2 == 1 and op == 'dc' and layer == 0",
+        "op != 'x' and t == 2",
+        "op in ('clip', 'x', 'dh_prev')",
         "True",
     ],
 )
@@ -128,6 +132,21 @@ def test_a_condition_on_position_stops_where_it_turns_true(condition):
     dbg.run(f"break {condition}")
     assert turning
     assert_stops(dbg, turning)
+
+
+def test_a_condition_on_the_op_is_not_tested_at_every_op(monkeypatch):
+    dbg, tested = Debugger(iterations=2), []
+    dbg.run("break t > 999 and op == 'c'")
+    monkeypatch.setattr(dbg.shell.session.breakpoints[1].condition, "test", tested.append)
+    dbg.run("continue")
+    assert {view.place.op for view in tested} == {"c"}
+
+
+def test_a_condition_on_position_that_raises_stops_where_it_first_does():
+    dbg = Debugger()
+    dbg.run("break 1 / (t - 2) > 5 and op == 'h'")
+    stop = dbg.run("continue")
+    assert (stop.reason, stop.t, stop.op) == ("error", 2, "x")
 
 
 @settings(max_examples=40)

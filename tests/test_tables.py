@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.formats.load import load
 from lstmdbg.settings import check_settings
+from tests.setups import plain_run
 
 NAN = np.nan
 AB = [[1.5, 10], [-2.25, 20], [3, 30]]
@@ -258,7 +259,7 @@ def test_damaged_and_mislabelled_files_open_or_say_why(table, tmp_path):
         )
         try:
             problem = table(content, chance.choice([name] * 8 + [*files, "x.txt", "x.csv"]), hidden=2, iterations=1)
-            outcomes.add(len(list(problem.engine().train(problem.training))))
+            outcomes.add(len(list(plain_run(problem))))
         except LstmdbgError as error:
             outcomes.add("refused")
             assert isinstance(error.__cause__, ValueError | duckdb.Error | None) or "as a table" not in str(error)

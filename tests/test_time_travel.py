@@ -1,7 +1,9 @@
 """A position gives the same bits however it was reached, with any edits and under any history budget."""
 
+import gc
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +136,29 @@ def test_history_stays_in_budget_and_a_seek_replays_little(iterations_run):
         iterations_run.clear()
         dbg.run(f"goto iteration={iteration}")
         assert len(iterations_run) <= 30
+
+
+def test_an_edit_in_every_iteration_keeps_history_small_and_whole(iterations_run):
+    dbg = Debugger(hidden=2, window=2, iterations=600, lr=0.1, history_mb=2)
+    for line in "break op == 'update'", "commands 1 set lr = lr * 0.99; continue", "continue":
+        dbg.run(line)
+    iterations_run.clear()
+    assert np.isfinite(dbg.eval("history(loss)")).sum() == 600
+    assert not iterations_run
+    dbg.run("goto iteration=300 op=loss")
+    assert dbg.eval("lr") == pytest.approx(0.1 * 0.99**300)
+
+
+def test_an_unfinished_iteration_is_freed_without_the_garbage_collector():
+    dbg = Debugger()
+    dbg.run("next 3")
+    unfinished = weakref.ref(dbg.shell.session.view().run)
+    gc.disable()
+    try:
+        dbg.run("set c = 0")
+        assert unfinished() is None
+    finally:
+        gc.enable()
 
 
 def test_stepping_back_and_recorded_histories_recompute_nothing(iterations_run):

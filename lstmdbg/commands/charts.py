@@ -13,7 +13,7 @@ from lstmdbg.commands.shell import Shell
 from lstmdbg.debugger.expressions.expression import Expression, travel_keywords
 from lstmdbg.debugger.expressions.functions import as_array
 from lstmdbg.debugger.records import standard_column
-from lstmdbg.debugger.view import NotComputed, View, whole_number
+from lstmdbg.debugger.view import NotComputed, View, index_below
 from lstmdbg.errors import LstmdbgError
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.tensors import TENSORS
@@ -75,7 +75,7 @@ def _arguments(text: str, example: str) -> tuple[Expression, int]:
 def _one_sample(values: Array, sample: int, text: str) -> Array:
     if values.ndim > 3:
         raise LstmdbgError(f"{text} has shape {values.shape}; pick a part of it with at most three axes")
-    return values[whole_number("sample", sample, len(values))].astype(float)
+    return values[index_below("sample", sample, len(values))].astype(float)
 
 
 @command("Look", "heatmap", "EXPR [sample=N]", "expression")

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.arrays import real_array
 from lstmdbg.formats.load import load
-from lstmdbg.limits import MAPPED_BYTES
+from lstmdbg.limits import FILE_BYTES, MAPPED_BYTES, check_bytes
 from lstmdbg.model.problem import Problem
 from lstmdbg.settings import PATH, SETTINGS, Settings, check_settings
 
@@ -40,7 +41,7 @@ def open_inputs(given: Mapping[str, Any], folder: Path) -> tuple[Problem, Inputs
             settings[name] = str(path_in(folder, value))
             kept[name] = Path(settings[name]).absolute()
         elif SETTINGS[name].type is PATH:
-            settings[name] = _snapshot(value)
+            settings[name] = _snapshot(value, name)
     problem = load(settings)
     stats = {path: path.stat() for path in kept.values() if path.suffix.lower() == ".npy"}
     mapped = {path: stat for path, stat in stats.items() if stat.st_size > MAPPED_BYTES}
@@ -69,12 +70,17 @@ def checksum(path: Path) -> str:
         return digest.hexdigest()
 
 
-def _snapshot(value: Any) -> Any:
-    """The caller may go on changing its arrays; what is saved must be what was opened."""
+def _snapshot(value: Any, what: str) -> Any:
+    """The caller may go on changing its arrays; what is replayed and saved must be what was opened."""
     if isinstance(value, Mapping):
-        return {key: _snapshot(each) for key, each in value.items()}
+        return {key: _snapshot(each, what) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_snapshot(each) for each in value]
-    if hasattr(value, "detach"):
-        return value.detach().cpu().clone()
-    return value.copy() if isinstance(value, np.ndarray) and not isinstance(value, np.memmap) else value
+        return [_snapshot(each, what) for each in value]
+    if not hasattr(value, "__array__") or (isinstance(value, np.memmap) and value.mode == "r"):
+        return value
+    is_tensor = hasattr(value, "detach")
+    if not (is_tensor or isinstance(value, np.ndarray | np.generic)):
+        value = real_array(value, what)
+    size = value.numel() * value.element_size() if is_tensor else value.nbytes
+    check_bytes(f"a copy of {what}", size, FILE_BYTES, "save it as .npy, which is mapped")
+    return value.detach().cpu().clone() if is_tensor else value.copy()

@@ -14,7 +14,7 @@ from lstmdbg.formats.tables.delimited import DELIMITED, read_delimited
 from lstmdbg.formats.tables.series import read_series, usable_columns
 from lstmdbg.formats.tables.table import Column, Table
 from lstmdbg.formats.weights.tensors import to_numpy
-from lstmdbg.limits import FILE_BYTES, TABLE_BYTES, check_bytes
+from lstmdbg.limits import TABLE_BYTES, check_bytes
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import Network
 from lstmdbg.settings import Settings
@@ -56,18 +56,6 @@ def real_array(value: Any, what: str) -> Array:
     return value.astype(np.result_type(array, np.float32)).filled(np.nan) if np.ma.is_masked(value) else array
 
 
-as_array = real_array  # the name that explain.compare imports
-
-
-def _private_copy(value: Any, what: str) -> Array:
-    """So that the caller's later changes cannot break replay. Read-only maps are kept."""
-    array = real_array(value, what)
-    if isinstance(value, np.memmap) and value.mode == "r":
-        return array
-    check_bytes(f"a copy of {what}", array.nbytes, FILE_BYTES, "save it as .npy, which is mapped")
-    return array.copy()
-
-
 def read_arrays(settings: Settings, network: Network | None, report: Report) -> Source:
     arrays = _by_role(settings["data"], "x", "data", report)
     x, y = arrays.pop("x"), arrays.pop("y", None)
@@ -103,14 +91,12 @@ def read_setting(settings: Settings, role: str, report: Report) -> Any:
 
 
 def _by_role(given: Any, role: str, what: str, report: Report, only: bool = False) -> dict[str, Any]:
-    take = real_array if isinstance(given, str) else _private_copy
-
     def convert(value: Any, role: str, what: str) -> Any:
         if role in STATES and isinstance(value, list | tuple):
-            parts = [take(part, what) for part in value]
+            parts = [real_array(part, what) for part in value]
             if parts and all(part.ndim == 2 for part in parts):
                 return parts
-        return take(value, what)
+        return real_array(value, what)
 
     if isinstance(given, str):
         what, given = given, _read_file(Path(given), role, report)

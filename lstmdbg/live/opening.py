@@ -45,7 +45,7 @@ def from_torch(model: nn.Module, /, x: Any = None, targets: Any = None, *, hx: A
         stack = {name: lstms[name] for name in choose(settings.pop("module", None), lstms)}
         found = _traced(model, stack, _model_arguments(model, x), targets, settings, report)
     with explained_by(report):
-        debugger = Debugger(**found | settings)
+        debugger = Debugger._without_notes(found | settings)
     session = debugger.shell.session
     notes = (*(note for note in session.problem.notes if note != DEFAULTS_ASSUMED), *report.notes)
     session.problem = replace(session.problem, notes=notes)

@@ -65,7 +65,7 @@ class Replay:
 
 
 def _run(settings: Mapping[str, Any], when: str | None) -> tuple[Debugger, tuple[str, ...]]:
-    debugger = Debugger(**settings)
+    debugger = Debugger._without_notes(settings)
     setup = () if when is None else ("disable nan", f"break {when}")
     for command in (*setup, "continue"):
         debugger.shell.execute(command)

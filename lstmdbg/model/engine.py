@@ -1,6 +1,6 @@
 """A network, its data and a tape: begins any iteration from the state before it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,14 +36,6 @@ class Engine:
 
     def begin(self, number: int, state: State, training: Training, overrides: Sequence[Override] = ()) -> Iteration:
         return Iteration(self, number, state, training, overrides)
-
-    def train(self, training: Training) -> Iterator[Iteration]:
-        """A plain run from the initial weights: each iteration, finished."""
-        state = self.initial
-        for number in range(self.length(training)):
-            iteration = self.begin(number, state, training)
-            state = iteration.finish()
-            yield iteration
 
     def schedule(self, training: Training) -> Schedule:
         return self._schedules[training.clips]

@@ -1,5 +1,6 @@
 """One iteration: the passes chained into a single stream of ops, run as far as asked."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
@@ -58,7 +59,8 @@ class Iteration:
         self.moments = state.moments  # after the update, the new ones
         self.carried = state.carried if training.stateful else ()
         self._pending = sorted(overrides, key=itemgetter(0))[::-1] if overrides else []
-        self._ops = chain.from_iterable(self._passes())
+        # Were the generator to hold this object, their arrays would wait for the garbage collector.
+        self._ops = chain.from_iterable(Iteration._passes(weakref.proxy(self)))
         self._load()
         if overrides:
             self.advance(START)
@@ -95,8 +97,6 @@ class Iteration:
         if index > self.done:
             next(islice(self._ops, index - self.done - 1, None))
             self.done = index
-            if index == self.schedule.last:  # the generators refer back to this object, and would keep its arrays alive
-                del self._ops
 
     @unwarned
     def _load(self) -> None:

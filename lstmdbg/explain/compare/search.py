@@ -94,7 +94,6 @@ def _running(replica: Replica, hypothesis: Hypothesis) -> Iterator[Iteration | N
     yield None if only_weights and np.array_equal(run.parameters.flat, run.state.parameters) else run
     for tape, attributes in zip(run.tape.cells, wiring, strict=True):
         vars(tape).update(attributes)
-    vars(run).clear()  # an unfinished run refers to itself, and its arrays would wait for the garbage collector
 
 
 def _in_any_layout(

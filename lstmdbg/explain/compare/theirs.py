@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.arrays import as_array
+from lstmdbg.formats.arrays import real_array
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
@@ -92,9 +92,9 @@ def read_given(arrays: Mapping[str, Any], run: Iteration) -> tuple[list[Given], 
     for key, value in arrays.items():
         name, layer, reverse = _parsed(key)
         if name == "output":
-            name = "y_pred" if _is_prediction(as_array(value, key), run) else "h"
+            name = "y_pred" if _is_prediction(real_array(value, key), run) else "h"
         if name in TENSORS or name in _FINAL:
-            given += _in_cells(key, name, layer, reverse, as_array(value, key), run, notes)
+            given += _in_cells(key, name, layer, reverse, real_array(value, key), run, notes)
         elif _INPUTS.fullmatch(key):
             notes.append(f"{key} is an input, and is not compared{'; a prediction is y_pred' * (key == 'y')}.")
         elif f"{name}_gate" in TENSORS:  # tutorials mean either by df
@@ -133,7 +133,7 @@ def precision_of(arrays: Mapping[str, Any], given: list[Given]) -> np.dtype[Any]
     types: list[np.dtype[Any]] = [np.dtype(float)]
     for each in given:
         if TENSORS[each.name].op and each.name not in _OF_FIRST_LAYER:
-            stored, values = as_array(arrays[each.key], each.key).dtype, each.values[np.isfinite(each.values)]
+            stored, values = real_array(arrays[each.key], each.key).dtype, each.values[np.isfinite(each.values)]
             types += [stored] * (stored.kind == "f")
             if (values.astype(np.float32) == values).all() and (values.astype(np.float16) != values).any():
                 types.append(np.dtype(np.float32))

@@ -102,13 +102,7 @@ def _resolve(view: View, target: ast.expr) -> tuple[Element, int]:
     array, chosen = np.asarray(frame.tensor(name)), chosen.ravel()
     where = tuple(int(n) for n in np.unravel_index(chosen[standing_out(array.flat[chosen])], array.shape))
     element = element_of(frame.run, name, frame.place.lane, frame.place.step, where)
-    # In the update phase a gradient is the clipped one, and at its end a parameter is the new one.
-    updated, schedule = view.place.op == "update", frame.schedule
-    clipped = updated or (view.place.op == "clip" and frame.position == view.position)
-    if element.kind == "parameter" and updated:
-        element = element._replace(position=element.position._replace(op=schedule.last))
-    elif element.kind == "gradient" and clipped and schedule.segment_of("clip", 0):
-        element = element._replace(position=element.position._replace(op=schedule.index_of("clip")))
+    element = element._replace(position=element.position._replace(op=frame.version(name, element.position.op)))
     return element, chosen.size
 
 
