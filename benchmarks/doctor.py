@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 from benchmarks.doctor_cases import FAULTY, HEALTHY, TASKS, Draw, Given
-from lstmdbg import Debugger
+from benchmarks.quiet import quiet_debugger
 from lstmdbg.formats.load import load
 from lstmdbg.model.training import State
 from lstmdbg.settings import check_settings
@@ -70,7 +70,7 @@ def main(seed: int, repeats: int, series: Path | None, only: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, rule, given in cases(range(seed, seed + repeats), Path(folder), series):
             if only in f"{name} {rule or 'healthy'}":
-                rules = Debugger(**given).run("doctor").rules
+                rules = quiet_debugger(**given).run("doctor").rules
                 right.setdefault(rule, []).append(rules[:1] == ([rule] if rule else []))
                 if not right[rule][-1]:
                     click.echo(f"wrong: {name} is {rule or 'healthy'}; doctor says {', '.join(rules) or 'healthy'}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg import Debugger
+from benchmarks.quiet import quiet_debugger
 from lstmdbg.model.arrays import Array
 
 Given = dict[str, Any]
@@ -148,7 +148,7 @@ def _trained(draw: Draw) -> Given:
     """Trained on the parity of bits until its gates are saturated."""
     x = draw.random.integers(0, 2, (draw.samples, draw.steps, 1)).astype(float)
     given = {**draw.usual, "data": 2 * x - 1, "targets": x.cumsum(axis=1) % 2, "loss": "bce"}
-    debugger = Debugger(**{**given, "lr": 0.05, "iterations": 500})
+    debugger = quiet_debugger(**{**given, "lr": 0.05, "iterations": 500})
     debugger.run("continue")
     names = [f"{kind}_{part}" for kind in "Wb" for part in ("f", "i", "g", "o", "out")]
     return {**given, "weights": {name: debugger.eval(name) for name in names}, "lr": 0.001, "iterations": 50}

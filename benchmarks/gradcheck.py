@@ -8,14 +8,14 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import nn
 
+from benchmarks.quiet import quiet_debugger
 from benchmarks.workloads import WORKLOADS
-from lstmdbg import Debugger
 
 WORKLOAD = WORKLOADS["small"]
 
 
 def ours(command):
-    dbg = Debugger(**WORKLOAD.settings(iterations=1))
+    dbg = quiet_debugger(**WORKLOAD.settings(iterations=1))
     return lambda: dbg.run(command).ok
 
 

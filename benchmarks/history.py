@@ -8,8 +8,8 @@ import time
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.quiet import quiet_debugger
 from benchmarks.workloads import WORKLOADS
-from lstmdbg import Debugger
 
 
 def timed(dbg, command):
@@ -19,7 +19,9 @@ def timed(dbg, command):
 
 
 def seeks(iterations, history_mb):
-    dbg = Debugger(**WORKLOADS["small"].settings(iterations), optimizer="adam", shuffle=True, history_mb=history_mb)
+    dbg = quiet_debugger(
+        **WORKLOADS["small"].settings(iterations), optimizer="adam", shuffle=True, history_mb=history_mb
+    )
     run = timed(dbg, "continue")
     plot = timed(dbg, "plot loss")
     costs = [timed(dbg, f"goto iteration={n} op=loss") for n in np.random.default_rng(0).integers(0, iterations, 200)]
@@ -30,7 +32,7 @@ def seeks(iterations, history_mb):
 
 
 def going_back(iterations):
-    dbg = Debugger(**WORKLOADS["large"].settings(iterations))
+    dbg = quiet_debugger(**WORKLOADS["large"].settings(iterations))
     one = timed(dbg, "continue") / iterations
     costs = [timed(dbg, "goto iteration=iteration - 1 op=update") / one for _ in range(40)]
     return f"first {costs[0]:.1f}, mean of 40 in a row {np.mean(costs):.1f}, worst {max(costs):.1f}"

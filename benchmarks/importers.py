@@ -20,7 +20,8 @@ import onnx
 import safetensors.numpy
 import torch
 
-from lstmdbg import Debugger, from_torch
+from benchmarks.quiet import quiet_debugger
+from lstmdbg import from_torch
 
 RANDOM = np.random.default_rng(0)
 UNITS, ROWS, SAMPLES, CHARACTERS = 360, 100_000, 2000, 3_000_000
@@ -54,7 +55,7 @@ def read_hdf5(file):
 
 
 def write_onnx(path, scale):
-    Debugger(weights=weights(scale)).run(f"export {path}")
+    quiet_debugger(weights=weights(scale)).run(f"export {path}")
 
 
 def write_table(path, scale):
@@ -120,9 +121,9 @@ def actions(label, scale):
         return lambda: from_torch(model, x), lambda: model(x)
     if label == "An array":
         x = samples(scale)
-        return lambda: Debugger(data=x), x.copy
+        return lambda: quiet_debugger(data=x), x.copy
     setting, suffix, _, read = FILES[label]
-    return lambda: Debugger(**{setting: f"{scale}.{suffix}"}), lambda: read(f"{scale}.{suffix}")
+    return lambda: quiet_debugger(**{setting: f"{scale}.{suffix}"}), lambda: read(f"{scale}.{suffix}")
 
 
 def cpu_seconds(action):

@@ -11,8 +11,8 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import peers
+from benchmarks.quiet import quiet_debugger
 from benchmarks.workloads import WORKLOADS
-from lstmdbg import Debugger
 
 ITERATIONS_PER_ROUND = {"small": 300, "medium": 20, "large": 1, "long": 2}
 CONDITION = "f_gate.mean() < 0.1"
@@ -38,7 +38,7 @@ def timed(action):
 
 def debugger(workload, iterations, conditions):
     """As shipped: the NaN watch and history are on. Each round makes the run longer, and continues."""
-    dbg, lengths = Debugger(**workload.settings(iterations)), count(iterations, iterations)
+    dbg, lengths = quiet_debugger(**workload.settings(iterations)), count(iterations, iterations)
     for condition in conditions:
         dbg.run(f"break {condition}")
 
@@ -52,7 +52,7 @@ def debugger(workload, iterations, conditions):
 
 
 def contestants(workload, iterations):
-    dbg = Debugger(**workload.settings(1))
+    dbg = quiet_debugger(**workload.settings(1))
     weights = {name: dbg.eval(name) for name in ("W", "W_out", "b_out")}
     weights["b"] = dbg.eval("np.concatenate([b_f, b_i, b_g, b_o])")
 

@@ -114,6 +114,14 @@ def test_ctrl_c_stops_a_command_and_the_session_goes_on(running):
     assert running.returncode == 0 and "Interrupted." in out
 
 
+@pytest.mark.parametrize("arguments", [["--help"], ["repl"], ["run", "tour", "--json"], ["scenarios"]])
+def test_output_to_a_full_disk_is_an_error_and_no_finding(arguments):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*PROGRAM, *arguments], input="next", stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert done.stderr.endswith("error: cannot write the output: No space left on device\n")
+
+
 def test_a_closed_pipe_ends_quietly_and_keeps_the_work():
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*PROGRAM, "repl"], text=True, **pipes) as process:

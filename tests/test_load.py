@@ -179,7 +179,7 @@ def test_a_bundle(tmp_path):
 
 def test_python_says_what_it_left_out(capsys):
     Debugger(weights={**LSTM, "attention.query": np.ones((5, 5))}, data=X)
-    assert "attention.query" in capsys.readouterr().err
+    assert "left out: 1 other tensor: attention" in capsys.readouterr().err
     Debugger(task="sine")
     assert not capsys.readouterr().err
 

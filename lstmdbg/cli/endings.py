@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -43,12 +43,25 @@ def _clean_endings(ctx: click.Context) -> Iterator[None]:
         error.message = one_line(error.message)  # type: ignore[misc]
         raise
     except LstmdbgError as error:
-        from lstmdbg.views.consoles import show_error
-
-        show_error(error)
-        ctx.exit(BAD_INPUT)
+        _refuse(ctx, error)
+    except BrokenPipeError:  # click ends quietly
+        raise
+    except OSError as error:  # commands report their own files, so this is most often stdout on a full disk
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _refuse(ctx, LstmdbgError(f"{error.filename or 'cannot write the output'}: {error.strerror}"))
     except KeyboardInterrupt:
         ctx.exit(INTERRUPTED)
+
+
+def _refuse(ctx: click.Context, error: LstmdbgError) -> None:
+    from lstmdbg.views.consoles import show_error
+
+    with suppress(OSError):
+        show_error(error)
+    ctx.exit(BAD_INPUT)
 
 
 def print_json(data: Any) -> None:

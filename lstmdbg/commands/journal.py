@@ -50,6 +50,8 @@ class Journal:
         try:
             if shell.session is not self._session:
                 self._start()
+            if not self._written:
+                self._make_folder()
             text = self._saver.text(shell)
             if text != self._written:
                 write_file(self._saver.path, text.encode(), overwrite=True, durable=False)
@@ -68,9 +70,11 @@ class Journal:
 
     def _start(self) -> None:
         folder = journal_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        folder.mkdir(mode=0o700, parents=True)
-        (folder / "cwd").write_bytes(bytes(Path.cwd()))
         self._session, self._saver, self._written = self._shell.session, Saver(folder / _NAME, journal_folder()), ""
+
+    def _make_folder(self) -> None:
+        self._saver.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._saver.path.with_name("cwd").write_bytes(bytes(Path.cwd()))
         for old in _journals()[_KEPT:]:
             if time.time() - old.stat().st_mtime > 30 * 24 * 3600:
                 shutil.rmtree(old.parent, ignore_errors=True)
