@@ -16,6 +16,7 @@ from lstmdbg import Debugger, LstmdbgError
 from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import Position
 from lstmdbg.model.engine import Engine
+from lstmdbg.model.iteration import Iteration
 from tests.setups import all_bits, random_settings, rough_debugger
 
 MOVES = st.sampled_from(
@@ -249,6 +250,20 @@ def test_cancelling_leaves_a_valid_position(line):
     straight = Debugger(iterations=10**8)
     straight.run(here(dbg))
     assert all_bits(dbg) == all_bits(straight)
+
+
+@pytest.mark.parametrize("line", ["flow", "gradcheck"])
+def test_an_explanation_can_be_stopped_within_its_first_pass(line, monkeypatch):
+    dbg, reached, advance = Debugger(hidden=2, window=400), [], Iteration.advance
+
+    def cancelling(run, op):
+        reached.append(op)
+        dbg.shell.control.cancel()
+        advance(run, op)
+
+    monkeypatch.setattr(Iteration, "advance", cancelling)
+    assert dbg.shell.execute(line).interrupted
+    assert max(reached) < 1000
 
 
 def test_a_long_step_lands_where_single_steps_do():

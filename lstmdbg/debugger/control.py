@@ -1,6 +1,9 @@
 """How a front end watches and stops a long command, from another thread or a signal handler."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
+
+_OPS_BETWEEN_CHECKS = 1000
 
 
 class Interrupted(Exception):
@@ -26,6 +29,12 @@ class Control:
         if self.cancelled:
             self.cancelled = False
             raise Interrupted
+
+    def stages(self, done: int, last: int) -> Iterator[int]:
+        """The ops to run to on the way from `done` to `last`, so that a long iteration can be stopped."""
+        while done < last:
+            self.check()
+            yield (done := min(last, done + _OPS_BETWEEN_CHECKS))
 
     def report(self, activity: str, done: int, total: int) -> None:
         self.progress = Progress(activity, done, total)

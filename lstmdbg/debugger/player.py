@@ -10,8 +10,6 @@ from lstmdbg.model.engine import Engine
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.training import State
 
-_OPS_BETWEEN_CHECKS = 1000
-
 
 class Player:
     def __init__(self, engine: Engine, keyframes: Keyframes, records: Records, control: Control) -> None:
@@ -58,10 +56,9 @@ class Player:
 
     def _advance(self, timeline: Timeline, op: int) -> None:
         run = self._run
-        while run.done < op:
-            self.control.check()
+        for stage in self.control.stages(run.done, op):
             key, self._key = self._key, None  # should a user's activation raise, the generator is spent
-            run.advance(min(op, run.done + _OPS_BETWEEN_CHECKS))
+            run.advance(stage)
             self._key = key
         if run.done == run.schedule.last and self._after is None:
             self._after = run.finish()

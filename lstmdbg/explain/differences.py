@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmdbg.debugger.control import Control
 from lstmdbg.explain.replica import Replica
 from lstmdbg.model.arrays import Array, norm
 from lstmdbg.model.iteration import Iteration, Override
@@ -37,8 +36,8 @@ class Probe(NamedTuple):
 class Differences:
     """Slopes of the loss at the weights as edited or, with `jitter`, at a random point near them."""
 
-    def __init__(self, replica: Replica, control: Control, jitter: float = 0) -> None:
-        self.replica, self.control, self.random = replica, control, np.random.default_rng(0)
+    def __init__(self, replica: Replica, jitter: float = 0) -> None:
+        self.replica, self.control, self.random = replica, replica.control, np.random.default_rng(0)
         shift = jitter * self.random.standard_normal(replica.engine.layout.size)
         self.base = [_moved(slice(None), shift)] if jitter else []
         run = replica.backward(self.base)
@@ -107,12 +106,10 @@ class Differences:
         return Probe(verdict, error, element, backward / unit, numeric / unit)
 
     def _slope(self, places: Array, direction: Array, step: float) -> float:
-        self.control.check()
         return (self._loss(places, step * direction) - self._loss(places, -step * direction)) / (2 * step)
 
     def _loss(self, places: Array, shift: Array) -> float:
-        run = self.replica.begin([*self.base, _moved(places, shift)])
-        run.advance(run.schedule.index_of("loss"))
+        run = self.replica.run_to(self.replica.schedule.index_of("loss"), [*self.base, _moved(places, shift)])
         return float(run.head.loss) + sum(float(term.sum()) for term in _on_final_states(run))
 
 

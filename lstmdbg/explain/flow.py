@@ -41,7 +41,7 @@ class CellFlow:
 
 def flow(view: View) -> list[CellFlow]:
     """For each cell, over the whole of the view's iteration."""
-    replica, control = Replica.of(view), view.player.control
+    replica = Replica.of(view)
     if not view.engine.has_backward:
         random = np.random.default_rng(0)
         seeds = [random.standard_normal((replica.dataset.samples, cell.outputs)) for cell in replica.network.cells]
@@ -50,7 +50,7 @@ def flow(view: View) -> list[CellFlow]:
     with np.errstate(all="ignore"):
         whole = [(_over_time(tape), _paths(tape)) for tape in replica.backward().tape.cells]
         for lane, (measured, paths) in enumerate(whole):
-            control.report("following the gradient", lane, len(whole))
+            replica.control.report("following the gradient", lane, len(whole))
             tape = _followed_alone(replica, lane, paths)
             times = tape.in_time(np.arange(tape.steps))[max(paths, key=len)]
             sizes = _AlongPaths(tape, paths)

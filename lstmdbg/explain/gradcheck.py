@@ -75,7 +75,7 @@ def gradcheck(view: View, everything: bool = False) -> Check:
         if not np.isfinite(run.head.loss):
             raise LstmdbgError(f"the loss is {run.head.loss}, so it has no slope to check; `why loss` finds the cause")
         derivatives, places = list(_wrong_derivatives(run)), _places(run)
-        here, blocks = Differences(replica, view.player.control), []
+        here, blocks = Differences(replica), []
         has_gradient_edits = len(forward_edits) < len(edited.edits)
         as_edited = edited.backward().gradients.flat if has_gradient_edits else here.gradient
         for ((name, lane), where), result in zip(places.items(), _results(here, places, everything), strict=True):
@@ -97,7 +97,7 @@ def _results(here: Differences, places: _Places, everything: bool) -> Iterator[t
     for ((name, _), where), count, own_moves in zip(places.items(), counts, moves, strict=True):
         verdict, worst = here.block(name, where, own_moves, passed)
         if verdict in ("wrong", "unsettled"):
-            beside = beside or Differences(here.replica, here.control, _BESIDE)
+            beside = beside or Differences(here.replica, _BESIDE)
             if (second := beside.block(name, where, beside.moves(where, count)))[0] != "wrong":
                 verdict, worst = "kink" if second[0] == "ok" else "unsettled", second[1]
         yield count, verdict, worst

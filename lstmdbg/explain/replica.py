@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmdbg.debugger.control import Control
 from lstmdbg.debugger.view import View
 from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
@@ -29,13 +30,14 @@ class Replica:
     number: int
     state: State
     edits: Sequence[Override]
+    control: Control
 
     @classmethod
     def of(cls, view: View) -> "Replica":
         run = view.run
         batch, edits = _samples(run.dataset, run.rows), view.timeline.overrides(run.number)
         training = replace(run.training, batch=run.batch, shuffle=False)
-        return cls(run.network, batch, training, run.engine.dtype, run.number, run.state, edits)
+        return cls(run.network, batch, training, run.engine.dtype, run.number, run.state, edits, view.player.control)
 
     @cached_property
     def engine(self) -> Engine:
@@ -62,16 +64,18 @@ class Replica:
             state = self.state._replace(parameters=self.state.parameters.astype(self.dtype, copy=False))
         return self.engine.begin(self.number, state, self.training, [*self.edits, *changes])
 
-    def finished(self) -> Iteration:
-        run = self.begin()
-        run.finish()
+    def run_to(self, op: int, changes: Sequence[Override] = ()) -> Iteration:
+        run = self.begin(changes)
+        for stage in self.control.stages(run.done, op):
+            run.advance(stage)
         return run
+
+    def finished(self) -> Iteration:
+        return self.run_to(self.schedule.last)
 
     def backward(self, changes: Sequence[Override] = (), lane: int = 0) -> Iteration:
         """Run until a cell's gradients are there. Those of the first come last."""
-        run = self.begin(changes)
-        run.advance(run.schedule.index_of("dW", lane))
-        return run
+        return self.run_to(self.schedule.index_of("dW", lane), changes)
 
 
 def _samples(whole: Dataset, rows: Array | slice) -> Dataset:
