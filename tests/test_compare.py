@@ -355,3 +355,12 @@ def test_the_command_line_takes_all_samples(tmp_path, monkeypatch):
         np.savez("out.npz", **arrays)
         arguments = ["compare", "out.npz", "--weights", "in.npz", "--data", "in.npz", *more]
         assert CliRunner().invoke(main, arguments).exit_code == status
+
+
+def test_a_relu_before_the_head_is_blamed_on_the_head():
+    dbg = Debugger(hidden=4)
+    dbg.run("finish")
+    h = dbg.eval("seq(h)")
+    y_pred = np.maximum(h, 0) @ dbg.eval("W_out").T + dbg.eval("b_out")
+    assert "h matches, so the head differs" in str(dbg.compare({"h": h, "y_pred": y_pred}))
+    assert "Give h too" in str(dbg.compare({"y_pred": y_pred}))

@@ -51,7 +51,8 @@ class Footprint:
             tape += cell_tape_bytes(inputs + 3 * max(outputs - hidden, 0), hidden, steps, batch, dtype.itemsize)
         outputs = _OUTPUT_COPIES * (head or self.top) * batch * (steps if per_step else 1)
         size = tape + (_PARAMETER_COPIES * parameters + outputs) * dtype.itemsize
-        what = f"a model of {parameters:,} parameters ({self.cells[0][0]:,} inputs, {head or self.top:,} outputs)"
+        ends = f"{counted(self.cells[0][0], 'input')}, {counted(head or self.top, 'output')}"
+        what = f"a model of {parameters:,} parameters ({ends})"
         advice = "use a smaller hidden, layers, window or batch"
         if max(self.cells[0][0], head, self.embedding) > _FEW_IDS:
             advice += "; integers count as token or class ids, so save plain numbers as floats"

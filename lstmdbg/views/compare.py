@@ -79,6 +79,11 @@ def _no_cause(found: Comparison) -> list[Text]:
     elif found.precision.itemsize == 8 and max(row.error for row in found.rows) < TOLERANCES[4]:
         lines.append(plain("The differences are as small as float32's rounding. If part of your code runs"))
         lines.append(plain("in float32, save the arrays as float32."))
+    elif found.first and found.first.given.name == "y_pred":
+        has_h = any(row.given.name == "h" and not row.gap for row in found.rows)
+        lines.append(plain(f"{'h matches, so' if has_h else 'Give h too. If that matches,'} the head differs.", "bold"))
+        lines.append(plain("Try another readout or head setting. If your model has a mean, a ReLU or another"))
+        lines.append(plain("step before its head, which weights cannot show, open it with lstmdbg.from_torch."))
     else:
         lines.append(plain("Give the tensors that feed it too, to narrow it down to one op."))
     return lines
