@@ -1,5 +1,6 @@
 """From settings to a problem: tasks, fresh models, weights, arrays and targets."""
 
+import array
 import tracemalloc
 
 import numpy as np
@@ -182,6 +183,26 @@ def test_python_says_what_it_left_out(capsys):
     assert "left out: 1 other tensor: attention" in capsys.readouterr().err
     Debugger(task="sine")
     assert not capsys.readouterr().err
+
+
+def test_buffers_are_copied_and_masks_kept():
+    values = array.array("d", [1, 2, 3])
+    dbg = Debugger(data=values)
+    values[0] = 99
+    assert dbg.shell.session.problem.dataset.x.ravel().tolist() == [1, 2, 3]
+    masked = Debugger(data=list(np.ma.masked_greater(X, 1)))
+    assert_array_equal(np.isnan(masked.shell.session.problem.dataset.x), X > 1)
+
+
+def test_other_things_in_a_dict_hinder_neither_opening_nor_saving(tmp_path):
+    class Dates:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([None, "2020"], object)
+
+    Debugger(data={"x": X, "dates": Dates(), "ragged": [[1], [[2], 3]]}).run(f"save {tmp_path / 'work'}")
+    reopened = Debugger()
+    reopened.run(f"source {tmp_path / 'work.lstmdbg'}")
+    assert_array_equal(reopened.shell.session.problem.dataset.x, X)
 
 
 def test_arrays_are_copied_and_files_mapped(tmp_path):

@@ -1,5 +1,6 @@
 """What a session was opened from, kept so that it can be saved."""
 
+import array
 import hashlib
 import os
 from collections.abc import Mapping
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from lstmdbg.errors import LstmdbgError
-from lstmdbg.formats.arrays import real_array
 from lstmdbg.formats.load import load
+from lstmdbg.formats.weights.tensors import to_numpy
 from lstmdbg.limits import FILE_BYTES, MAPPED_BYTES, check_bytes
 from lstmdbg.model.problem import Problem
 from lstmdbg.settings import PATH, SETTINGS, Settings, check_settings
@@ -76,11 +77,12 @@ def _snapshot(value: Any, what: str) -> Any:
         return {key: _snapshot(each, what) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_snapshot(each, what) for each in value]
-    if not hasattr(value, "__array__") or (isinstance(value, np.memmap) and value.mode == "r"):
+    is_array = hasattr(value, "__array__") or isinstance(value, array.array | memoryview | bytearray)
+    if not is_array or (isinstance(value, np.memmap) and value.mode == "r"):
         return value
-    is_tensor = hasattr(value, "detach")
-    if not (is_tensor or isinstance(value, np.ndarray | np.generic)):
-        value = real_array(value, what)
-    size = value.numel() * value.element_size() if is_tensor else value.nbytes
-    check_bytes(f"a copy of {what}", size, FILE_BYTES, "save it as .npy, which is mapped")
-    return value.detach().cpu().clone() if is_tensor else value.copy()
+    try:
+        numbers = value if isinstance(value, np.ndarray) else to_numpy(value)
+    except (ValueError, TypeError, RuntimeError):  # the loader says why, if it needs this one
+        return value
+    check_bytes(f"a copy of {what}", numbers.nbytes, FILE_BYTES, "save it as .npy, which is mapped")
+    return value.detach().cpu().clone() if hasattr(value, "detach") else numbers.copy()

@@ -129,7 +129,7 @@ def _arrays(name: str, value: Any) -> Any:
         return to_numpy(value)
     flat: dict[str, Any] = {}
     for key, each in value.items():
-        if each is not None:
+        with suppress(ValueError):  # what is no array of numbers was left out on opening
             arrays = _arrays(str(key), each)
-            flat |= arrays if isinstance(arrays, dict) else {str(key): arrays}
+            flat |= arrays if isinstance(arrays, dict) else {} if arrays.dtype.hasobject else {str(key): arrays}
     return flat

@@ -110,13 +110,11 @@ class OnPosition(OnExpression):
         """The ops at which something that it names may change. A segment's first frame speaks for the others."""
         names = self.expression.names
         for segment in schedule.segments:
-            if first < segment.stop and segment.start <= last:
-                size = len(segment.ops)
-                offsets = range(size if "op" in names or not segment.per_frame else 1)
-                offsets_wanted = [offset for offset in offsets if may_hold(segment.start + offset)]
-                stop = min(last + 1, segment.stop if names & {"op", "t"} else segment.start + size)
-                for frame in range(max(segment.start, first - (first - segment.start) % size), stop, size):
-                    yield from (frame + offset for offset in offsets_wanted if first <= frame + offset <= last)
+            if frames := segment.frames_between(first, last):
+                offsets = range(len(segment.ops) if "op" in names or not segment.per_frame else 1)
+                wanted = [offset for offset in offsets if may_hold(segment.start + offset)]
+                for frame in frames if names & {"op", "t"} else [segment.start]:
+                    yield from (frame + offset for offset in wanted if first <= frame + offset <= last)
 
 
 def _part_without(node: ast.expr, names: set[str]) -> OnExpression | None:

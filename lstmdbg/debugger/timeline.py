@@ -107,9 +107,10 @@ class Timeline:
         count = self._count_before(cursor.iteration)
         while count < self._count and self._log[count].edit.position <= cursor:
             count += 1
-        timeline = self.with_edits(())
-        timeline._log, timeline._count = self._log if count == len(self._log) else self._log[:count], count
-        for each in [*(entry.edit for entry in self._log[count : self._count] if entry.edit.position <= cursor), edit]:
+        # Within an iteration, an edit that was made later may act earlier.
+        behind = [entry.edit for entry in self._log[count : self._count] if entry.edit.position <= cursor]
+        timeline = self._first(count)
+        for each in [*behind, edit]:
             timeline._append(each)
         return timeline
 
@@ -123,9 +124,7 @@ class Timeline:
         return self._log[count - 1].training if count else self.base
 
     def training(self, iteration: int) -> Training:
-        if self._count_before(iteration) < self._count:
-            return self.training_at(Position(iteration, START))
-        return self._log[self._count - 1].training if self._count else self.base
+        return self.training_at(Position(iteration, START)) if self._count else self.base
 
     def schedule(self, iteration: int) -> Schedule:
         return self.engine.schedule(self.training(iteration))
@@ -153,6 +152,12 @@ class Timeline:
             elif isinstance(edit, Pin):
                 overrides += self._pinned(edit, iteration, made)
         return overrides
+
+    def _first(self, count: int) -> "Timeline":
+        """To append to. It takes over the log, unless another timeline has added to that."""
+        timeline = self.with_edits(())
+        timeline._log = self._log if count == len(self._log) else self._log[:count]
+        return timeline
 
     def _append(self, edit: Edit) -> None:
         _, training, adjusted_at, pins = self._log[-1] if self._log else (None, self.base, BEGINNING, ())

@@ -42,7 +42,7 @@ _SETTING_OF = {"y": "targets", "lengths": "lengths", "h0": "h0", "c0": "c0"}
 
 def real_array(value: Any, what: str) -> Array:
     """From any array, tensor or nested list. Masked elements become NaN."""
-    if isinstance(value, list | tuple) and any(hasattr(part, "detach") for part in value):
+    if isinstance(value, list | tuple) and any(hasattr(part, "detach") or np.ma.isMA(part) for part in value):
         value = [real_array(part, what) for part in value]
     try:
         array = to_numpy(value)

@@ -45,6 +45,11 @@ class Segment(NamedTuple):
         frame = self.steps.index(step) if self.per_frame else 0
         return self.start + frame * len(self.ops) + self.ops.index(op)
 
+    def frames_between(self, first: int, last: int) -> range:
+        """Where each frame starts that has an op with an index from `first` to `last`."""
+        size = len(self.ops)
+        return range(max(self.start, first - (first - self.start) % size), min(last + 1, self.stop), size)
+
     def steps_between(self, op: str, first: int, last: int) -> range:
         """The steps whose `op` has an index from `first` to `last`."""
         origin, stride = self.start + self.ops.index(op), len(self.ops)

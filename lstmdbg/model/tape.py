@@ -5,7 +5,6 @@ cell runs them: step 0 of a reverse cell is the last `t`.
 """
 
 from functools import cache, cached_property, partial
-from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,9 +112,13 @@ class CellTape:
         room = aligned_zeros((len(Factors._fields), *self.dc[:length].shape), self.dc.dtype)
         state = self.dh_next, self.dh, self.dh_cell, self.dc_next, self.dc
         gates = self.dz, self.dz_o, self.dz_f, self.dz_i, self.dz_g
-        frames = list(zip(range(self.steps), *state, *gates, self.dc_prev, self.dhx, cycle(zip(*room, strict=True))))
-        stretches = [slice(start, start + length) for start in range(0, self.steps, length)]
-        return [(steps, Factors(*room[:, : len(frames[steps])]), frames[steps][::-1]) for steps in stretches[::-1]]
+        frames = list(zip(range(self.steps), *state, *gates, self.dc_prev, self.dhx, strict=True))
+        factors_by_frame, stretches = list(zip(*room, strict=True)), []
+        for start in reversed(range(0, self.steps, length)):
+            steps = slice(start, start + length)
+            own = [(*frame, factors) for frame, factors in zip(frames[steps], factors_by_frame, strict=False)]
+            stretches.append((steps, Factors(*room[:, : len(own)]), own[::-1]))
+        return stretches
 
 
 class Tape:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import MutableSequence, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Literal
 
@@ -44,18 +45,17 @@ def read_number(cell: str, mark: str | None) -> float | None:
 
 def append_numbers(values: MutableSequence[float], cells: Sequence[str], mark: str | None) -> int:
     """Up to the first cell that is no number; returns how many were. Most cells need only `float`, which is quick."""
-    start, text, plain = len(values), "".join(cells), iter(cells)
-    if "_" in text or (mark == "comma" and "." in text):  # float would misread some, so it gets none
-        plain = iter([""] * len(cells))
-    elif mark == "comma":
-        plain = (cell.replace(",", ".") for cell in cells)
+    start, text = len(values), "".join(cells)
+    float_is_safe = "_" not in text and not (mark == "comma" and "." in text)
+    rest = (cell.replace(",", ".") for cell in cells) if mark == "comma" else iter(cells)
     while len(values) - start < len(cells):
-        try:
-            values.extend(map(float, plain))
-        except ValueError:
-            if (number := read_number(cells[len(values) - start], mark)) is None:
+        if float_is_safe:
+            with suppress(ValueError):  # what was read is kept, and `rest` has passed the cell at fault
+                values.extend(map(float, rest))
                 break
-            values.append(number)
+        if (number := read_number(cells[len(values) - start], mark)) is None:
+            break
+        values.append(number)
     return len(values) - start
 
 

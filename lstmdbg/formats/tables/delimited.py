@@ -25,7 +25,7 @@ DELIMITED = (".csv", ".tsv", ".tab")
 _HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 500, 2**16, 2**20
 _STRETCH_ROWS = 200  # so few that they are freed before Python's cycle collector looks at them
 _FOOTER_ROWS = 30
-_PROBES = 4  # in each stretch of a column that cannot be read
+_PROBES = 4  # in each stretch of a column that has shown no number
 _SUMMARY = re.compile(r"\s*(grand )?(totals?|sum|mean|average)\s*:?\s*", re.IGNORECASE)
 
 
@@ -42,9 +42,10 @@ class _ColumnReader:
             if read == len(cells):
                 return
             self.stray, cells = (lines[read], cells[read]), cells[read:]
-        step = max(1, len(cells) // _PROBES) if self.kinds else 1
-        for cell in cells[::step]:
-            self.kinds[kind_of(cell)] += step
+        is_plainly_text = self.kinds and not (self.values or self.kinds["number"])
+        probes = cells[:_PROBES] if is_plainly_text else cells
+        for cell in probes:
+            self.kinds[kind_of(cell)] += len(cells) // len(probes)
 
     def column(self, path: Path, is_index: bool) -> Column:
         values = np.asarray(self.values)
@@ -65,7 +66,8 @@ def read_delimited(path: Path, decimal: str | None, report: Report) -> Table:
     with _opened(path) as file:
         head = _head(file)
         if (layout := find_layout(head, decimal)) is None:
-            raise LstmdbgError(f"down to line {len(head)}: found no rows with a column of numbers, in UTF-8")
+            advice = "if it has another encoding, save it as UTF-8"
+            raise LstmdbgError(f"down to line {len(head)}: found no rows with a column of numbers; {advice}")
         file.seek(0)
         lines = islice(file, layout.first_line - 1, None)
         return _read_rows(path, split(lines, layout.separator, layout.first_line, strict=True), layout, report)

@@ -85,6 +85,9 @@ def find_layout(lines: list[str], decimal: str | None, or_prose: bool = False) -
             first -= 1
         first -= _hides_under_header(rows, first, kinds)
         header = _header(rows[:first], kinds)
+        if header and _may_be_data(header.cells, rows[first:], kinds):
+            advice = "mend it or, if this is the header, give the other columns names that are not numbers"
+            raise LstmdbgError(f"line {header.line}: cannot read {header.cells[0][:40]!r} as a number; {advice}")
     cells = {cell for row in rows[first:] for cell, kind in zip(row.cells, kinds, strict=False) if kind == "number"}
     titles = [row for row in rows[:first] if header is None or row.line != header.line]
     return TableLayout(separator, kinds, header, titles, rows[first].line, decimal or decimal_mark(cells))
@@ -177,8 +180,7 @@ def _counts_its_columns(rows: list[Row]) -> bool:
 def _is_spoiled_data(cells: list[str], kinds: list[Kind]) -> bool:
     """A row with a stray word or with gaps, as against a header such as `month,2023,2024` or a row of units."""
     are_units = len(cells) > 1 and set(cells) <= {"", "-"}
-    starts_as_data = fit(cells[:1], kinds[:1]) != "words" or (kinds[0] == "number" and _holds_number(cells[0]))
-    return len(cells) >= len(kinds) and not are_units and starts_as_data
+    return len(cells) >= len(kinds) and not are_units and fit(cells[:1], kinds[:1]) != "words"
 
 
 def _hides_under_header(rows: list[Row], first: int, kinds: list[Kind]) -> bool:
@@ -194,6 +196,14 @@ def _hides_under_header(rows: list[Row], first: int, kinds: list[Kind]) -> bool:
         return kinds[0] == "number" and _has_numbers(row.cells, kinds)
     repeats = any(own == other != "" for own, other in zip(row.cells, below.cells, strict=False))
     return repeats or any(map(_holds_number, row.cells))
+
+
+def _may_be_data(header: list[str], below: list[Row], kinds: list[Kind]) -> bool:
+    """`about 20,7` may be, but not `Week 1,2023,2024` above fractions, nor what pandas calls its index."""
+    if kinds[0] != "number" or header[0] == "Unnamed: 0" or not _holds_number(header[0]):
+        return False
+    fractions = any(re.search(r"\d[.,]\d", cell) for _, cells in below for cell in cells[1:])
+    return fit(header[1:] or [""], kinds[1:]) == "data" and not (fractions and all(map(str.isdigit, header[1:])))
 
 
 def _holds_number(cell: str) -> bool:
