@@ -61,7 +61,7 @@ class Head:
     def backward(self, parameters: Parameters, gradients: Parameters) -> Array:
         """Write the head's own gradients, and return the one on the top layer's output."""
         dlogits = self.logit_gradient()
-        doutput = dlogits.transpose(1, 2, 0) if self.all_steps else dlogits.T[None]
+        doutput = np.ascontiguousarray(dlogits.transpose(1, 2, 0) if self.all_steps else dlogits.T[None])
         if (W_out := parameters.get("W_out")) is not None:
             sum_of_outer_products(doutput, self._read, gradients["W_out", 0])
             if (db_out := gradients.get("b_out")) is not None:
