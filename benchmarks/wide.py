@@ -24,7 +24,19 @@ COMMANDS = [
     *("print seq(h).std()", "stats", "list", "info", "heatmap c", "hist dz_f", "plot loss", "history(abs(c).max())"),
     *("why c[0, 0]", "flow", "gradcheck", "set f_gate[0, 0] = 0.5", "pin i_gate[:, 0] = 0", "finish", "goto end"),
     *("diff", "undo", "assert never nan", "doctor", "save work --force", "export W w.npy --force"),
-    "export model.onnx --force",
+    *("export model.onnx --force", "goto iteration=0 op=y_pred", "export seq(h)*1.5 h.npy --force", "compare h.npy"),
+    *("until op == 'dW'", "rn", "reverse-finish", "back", "tbreak loss < 0", "disable 2", "enable 2", "ignore 2 1"),
+    *(
+        "commands 2 where",
+        "delete 2",
+        "display norm(c)",
+        "where",
+        "undisplay",
+        "let a = seq(c)",
+        "branches",
+        "switch 0",
+    ),
+    *("pin c[0] = 0", "unpin", "restart", "echo done", "help", "source work.lstmdbg"),
 ]
 
 

@@ -121,6 +121,7 @@ class Iteration:
         """Each pass or single op in turn; chaining them spares the cells' ops a trip through this generator."""
         layers = list(enumerate(zip(self.network.layers, self.tape.layers, strict=True)))
         parameters, head, cells = self.parameters, self.head, self.tape.cells
+        training, dataset, gradients, mask = self.training, self.dataset, self.gradients, self.mask
         final = self.network.readout == "final"
 
         def weights(lane: int) -> tuple[Array, Array | None, Array | None]:
@@ -128,11 +129,11 @@ class Iteration:
 
         signal = self._embedded()
         for depth, (layer, tapes) in layers:
-            if depth and (self.training.dropout or self.dataset.dropout_masks is not None):
+            if depth and (training.dropout or dataset.dropout_masks is not None):
                 self.dropout_masks[depth] = self._dropout_mask(depth, signal.shape)
                 signal = signal * self.dropout_masks[depth]
-            if self.mask is not None and layer.masked:  # whatever fills the padding, even NaN, must not reach dW
-                signal = np.where(self.mask.T[:, None], signal, 0)
+            if mask is not None and layer.masked:  # whatever fills the padding, even NaN, must not reach dW
+                signal = np.where(mask.T[:, None], signal, 0)
             for tape in tapes:
                 tape.x[...] = tape.in_time(signal)
                 yield forward(tape, *weights(cells.index(tape)))
@@ -140,32 +141,32 @@ class Iteration:
         head.predict(signal, parameters)
         yield ("y_pred",)
 
-        if self.dataset.upstream is not None:
-            head.take_gradient(self.dataset.upstream.dy[self.rows])
+        if dataset.upstream is not None:
+            head.take_gradient(dataset.upstream.dy[self.rows])
         else:
-            head.score(self.training.loss, self.y_true)
+            head.score(training.loss, self.y_true)
         yield ("loss",)
         head.finish_gradient()
         yield ("dy_pred",)
 
-        gradient = head.backward(parameters, self.gradients)
+        gradient = head.backward(parameters, gradients)
         self._load_final_state_gradients()
         for depth, (layer, tapes) in reversed(layers):
             hand_gradient_down(layer, tapes, gradient, final and depth == len(layers) - 1)
             for tape in reversed(tapes):
                 lane = cells.index(tape)
                 yield backward(tape, *weights(lane))
-                weight_gradients(tape, self.gradients, lane)
+                weight_gradients(tape, gradients, lane)
                 if tape is tapes[0] and tape.dx is not None:
                     gradient = self._gradient_below(depth)
                 yield ("dW",)
 
-        applied = self.gradients
-        if self.training.clips:
-            clipped = optimizers.clip(applied.flat, self.grad_norm, self.training)
+        applied = gradients
+        if training.clips:
+            clipped = optimizers.clip(applied.flat, self.grad_norm, training)
             applied = self.clipped = Parameters(applied.layout, clipped)
             yield ("clip",)
-        moved, self.moments = optimizers.update(parameters.flat, applied.flat, self.moments, self.training)
+        moved, self.moments = optimizers.update(parameters.flat, applied.flat, self.moments, training)
         self.updated = Parameters(parameters.layout, moved)
         yield ("update",)
 
