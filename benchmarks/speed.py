@@ -85,7 +85,7 @@ def measure(name, rounds):
 
 
 @click.command()
-@click.option("--rounds", default=5)
+@click.option("--rounds", default=9)
 @click.option("--threads", multiple=True, type=int, default=(1, os.cpu_count()))
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 def main(rounds, threads, names):

@@ -92,6 +92,7 @@ class Timeline:
         self.engine, self.base, self.length = engine, base, engine.length(base)
         self._log: list[_Entry] = []
         self._count = 0  # how much of the log is this timeline's
+        self._last_edited, self._latest_training = -1, base  # past the last edit, nothing needs looking up
         for edit in edits:
             self._append(edit)
 
@@ -124,7 +125,7 @@ class Timeline:
         return self._log[count - 1].training if count else self.base
 
     def training(self, iteration: int) -> Training:
-        return self.training_at(Position(iteration, START)) if self._count else self.base
+        return self._latest_training if iteration > self._last_edited else self.training_at(Position(iteration, START))
 
     def schedule(self, iteration: int) -> Schedule:
         return self.engine.schedule(self.training(iteration))
@@ -165,9 +166,10 @@ class Timeline:
             training, adjusted_at = _adjusted(training, edit), edit.position
         self._log.append(_Entry(edit, training, adjusted_at, _pins_after(pins, edit)))
         self._count, self.length = len(self._log), self.engine.length(training)
+        self._last_edited, self._latest_training = edit.position.iteration, training
 
     def _count_before(self, iteration: int) -> int:
-        if not self._count or self._log[self._count - 1].edit.position.iteration < iteration:
+        if iteration > self._last_edited:
             return self._count
         return bisect_left(self._log, iteration, hi=self._count, key=attrgetter("edit.position.iteration"))
 
