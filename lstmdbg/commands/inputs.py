@@ -80,9 +80,11 @@ def _snapshot(value: Any, what: str) -> Any:
     is_array = hasattr(value, "__array__") or isinstance(value, array.array | memoryview | bytearray)
     if not is_array or (isinstance(value, np.memmap) and value.mode == "r"):
         return value
+    is_tensor = hasattr(value, "detach")
     try:
+        value = value.detach().cpu() if is_tensor else value
         numbers = value if isinstance(value, np.ndarray) else to_numpy(value)
     except (ValueError, TypeError, RuntimeError):  # the loader says why, if it needs this one
         return value
     check_bytes(f"a copy of {what}", numbers.nbytes, FILE_BYTES, "save it as .npy, which is mapped")
-    return value.detach().cpu().clone() if hasattr(value, "detach") else numbers.copy()
+    return value.clone() if is_tensor else numbers.copy()

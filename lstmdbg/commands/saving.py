@@ -18,6 +18,7 @@ from lstmdbg.debugger.breakpoints import NAN_WATCH
 from lstmdbg.debugger.targets import spelled
 from lstmdbg.debugger.timeline import BEGINNING, Patch, Position, Timeline
 from lstmdbg.errors import LstmdbgError
+from lstmdbg.formats.weights.tensors import to_numpy
 from lstmdbg.settings import PATH, SETTINGS
 
 
@@ -121,8 +122,6 @@ def _spell_activation(name: str, value: Any) -> str:
 
 def _arrays(name: str, value: Any) -> Any:
     """One array, or a flat dict of them; a list of unequal ones, such as each cell's h0, is numbered."""
-    from lstmdbg.formats.weights.tensors import to_numpy
-
     if isinstance(value, list) and len({np.shape(each) for each in value}) > 1:
         value = {f"{name}_{n}": each for n, each in enumerate(value)}
     if not isinstance(value, Mapping):
@@ -131,5 +130,5 @@ def _arrays(name: str, value: Any) -> Any:
     for key, each in value.items():
         with suppress(ValueError):  # what is no array of numbers was left out on opening
             arrays = _arrays(str(key), each)
-            flat |= arrays if isinstance(arrays, dict) else {} if arrays.dtype.hasobject else {str(key): arrays}
-    return flat
+            flat |= arrays if isinstance(arrays, dict) else {str(key): arrays}
+    return {key: array for key, array in flat.items() if not array.dtype.hasobject}

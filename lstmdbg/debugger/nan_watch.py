@@ -12,7 +12,7 @@ from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.ops import describe_ops
 from lstmdbg.model.parameters import Parameters
 from lstmdbg.model.schedule import START, Segment
-from lstmdbg.model.tensors import TENSORS, produced_at, tensors_of
+from lstmdbg.model.tensors import TENSORS, blocks_of, produced_at
 
 
 def births(run: Iteration, first: int, last: int) -> list[int]:
@@ -56,7 +56,7 @@ def arrivals(run: Iteration, last: int) -> Iterator[tuple[int, str, int, Array]]
     schedule, upstream = run.schedule, run.dataset.upstream
     given = []
     if not finite(run.parameters.flat) and (run.number == 0 or finite(run.state.parameters)):
-        given += [(0, name, lane) for name, lane in _blocks(run, "parameter")]
+        given += [(0, name, lane) for name, lane in blocks_of(run.engine, "parameter")]
     for lane in range(len(schedule.lanes)):
         if not run.carried or all(map(finite, run.carried[lane])):
             given += [(schedule.index_of("x", lane), name, lane) for name in ("h_prev", "c_prev")]
@@ -140,18 +140,17 @@ def _inputs_of_single_op(run: Iteration, op: str, lane: int) -> list[Array]:
 
 def _results(run: Iteration, op: str, lane: int) -> list[tuple[str, int]]:
     if op == "update":
-        return _blocks(run, "parameter")
+        return blocks_of(run.engine, "parameter")
     if op == "clip":
-        return _blocks(run, "gradient")
+        return blocks_of(run.engine, "gradient")
     if op == "dW":
         now = run.schedule.index_of("dW", lane)
-        return [(name, at) for name, at in _blocks(run, "gradient") if produced_at(run.schedule, name, at, 0) == now]
+        return [
+            (name, at)
+            for name, at in blocks_of(run.engine, "gradient")
+            if produced_at(run.schedule, name, at, 0) == now
+        ]
     return [(op, lane)]
-
-
-def _blocks(run: Iteration, kind: str) -> list[tuple[str, int]]:
-    lanes = range(len(run.schedule.lanes))
-    return [(name, lane) for lane in lanes for name in tensors_of(run.engine, lane) if TENSORS[name].kind == kind]
 
 
 def bad_results(run: Iteration, op: str, lane: int, index: int) -> list[tuple[str, int]]:
@@ -165,7 +164,7 @@ def overflowed_moment(run: Iteration) -> tuple[str, str, Array] | None:
     for moment, flat in run.moments.buffers.items():
         if not finite(flat) and all(map(finite, run.state.moments.buffers.values())):
             vector = Parameters(run.engine.layout, flat)
-            blocks = [(name, at) for name, at in _blocks(run, "gradient") if name != "dW"]
+            blocks = [(name, at) for name, at in blocks_of(run.engine, "gradient") if name != "dW"]
             parts = ((name, access.block(vector, name.removeprefix("d"), at)) for name, at in blocks)
             return next((moment, name, part) for name, part in parts if not finite(part))
     return None

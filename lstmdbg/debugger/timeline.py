@@ -118,6 +118,10 @@ class Timeline:
     def edits_in(self, iteration: int) -> list[Edit]:
         return [entry.edit for entry in self._log[self._count_before(iteration) : self._count_before(iteration + 1)]]
 
+    def edits_not_in(self, other: "Timeline") -> list[Edit]:
+        theirs = set(other.edits)
+        return [edit for edit in self.edits if edit not in theirs]
+
     def training_at(self, position: Position) -> Training:
         count = self._count_before(position.iteration + 1)
         while count and self._log[count - 1].adjusted_at > position:
@@ -180,8 +184,7 @@ class Timeline:
         ends = [edit.position for edit in made if isinstance(edit, Unpin) and pin in edit.pins]
         last = min([*ends, self.last_of(iteration)])
         schedule, kind = self.schedule(iteration), TENSORS[pin.name].kind
-        layer = schedule.lanes[pin.lane][0]
-        both_directions = [lane for lane, (depth, _) in enumerate(schedule.lanes) if depth == layer]
+        both_directions = schedule.lanes_of(schedule.lanes[pin.lane][0])
         for lane in both_directions if kind == "frame" else [pin.lane]:
             slots = [
                 slot_of(schedule, pin.name, lane, step) for step in range(schedule.steps if kind == "frame" else 1)

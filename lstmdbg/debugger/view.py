@@ -133,9 +133,9 @@ class View:
         first, last = sorted(self.schedule.step_of(lane, step) for step in (steps[0], steps[-1]))
         return range(first, last + 1)
 
-    def sequence(self, name: str) -> Array:
-        """(batch, time, units) over `computed_times`."""
-        times, lane = self.computed_times(name), self.place.lane
+    def sequence(self, name: str, times: range | None = None) -> Array:
+        """(batch, time, units) over `computed_times`, or over some of them."""
+        times, lane = self.computed_times(name) if times is None else times, self.place.lane
         if not times:
             raise self._missing(name)
         first, last = sorted(self.schedule.step_of(lane, t) for t in (times[0], times[-1]))

@@ -34,8 +34,7 @@ class Difference:
 
 def diff(session: Session, other: Timeline) -> Difference:
     timeline, here = session.timeline, session.view()
-    ours = [edit for edit in timeline.edits if edit not in other.edits]
-    theirs = [edit for edit in other.edits if edit not in timeline.edits]
+    ours, theirs = timeline.edits_not_in(other), other.edits_not_in(timeline)
     position = carried_over(timeline, other, session.position)
     if position.iteration < session.position.iteration:  # the other run is shorter
         here = session.side_view(timeline, carried_over(other, timeline, position))
@@ -56,7 +55,7 @@ def _tensors(view: View) -> dict[str, Array]:
     for layer, direction in view.schedule.lanes:
         cell = view.at(layer=layer, direction=direction)
         for name in _COMPARED:
-            of_cell = len(view.schedule.lanes) > 1 and name not in ("y_pred", "W_embed", "W_out")
+            of_cell = len(view.schedule.lanes) > 1 and TENSORS[name].of_cell
             label = f"{name} (layer {layer} {direction})" if of_cell else name
             if TENSORS[name].kind == "frame" and cell.computed_times(name):
                 tensors[label] = cell.sequence(name)

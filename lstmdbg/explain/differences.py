@@ -37,7 +37,7 @@ class Differences:
     """Slopes of the loss at the weights as edited or, with `jitter`, at a random point near them."""
 
     def __init__(self, replica: Replica, jitter: float = 0) -> None:
-        self.replica, self.control, self.random = replica, replica.control, np.random.default_rng(0)
+        self.replica, self.random = replica, np.random.default_rng(0)
         shift = jitter * self.random.standard_normal(replica.engine.layout.size)
         self.base = [_moved(slice(None), shift)] if jitter else []
         run = replica.backward(self.base)
@@ -64,7 +64,7 @@ class Differences:
             return "not finite", Probe("wrong", np.nan, None, np.nan, np.nan)
         probes = [passed] if passed else []
         for done, move in enumerate([] if passed else moves):
-            self.control.report(f"checking {name}", done, len(moves))
+            self.replica.control.report(f"checking {name}", done, len(moves))
             probes.append(self._probe(move))
         worst = max(probes, key=lambda probe: (probe.verdict == "wrong", probe.verdict != "ok", probe.error))
         tiny = 0 < norm(self.gradient[where] * self.reach[where]) < 10 * self.rounding / _STEPS[0]
@@ -74,7 +74,7 @@ class Differences:
         """A move of every block in each run of the model. None unless all pass, as it cannot tell which one is off."""
         rounds, worst = [list(filter(None, moves)) for moves in zip_longest(*blocks)], 0.0
         for done, moves in enumerate(rounds):
-            self.control.report("checking all blocks", done, len(rounds))
+            self.replica.control.report("checking all blocks", done, len(rounds))
             errors = (self._joint_error(moves, step) for step in _STEPS[:2])
             if (error := next((each for each in errors if each <= TOLERANCE), None)) is None:
                 return None

@@ -17,12 +17,11 @@ from lstmdbg.model.arrays import Array, norm
 from lstmdbg.model.dataset import Upstream
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.schedule import START
-from lstmdbg.model.tensors import TENSORS, tensors_of
+from lstmdbg.model.tensors import TENSORS, blocks_of
 
 _BESIDE = 1e-3  # how far the weights are moved to get off a kink
 _SECONDS_FOR_ALL, _SECONDS_FOR_SAMPLE = 0.5, 0.2  # by the estimate in `_seconds`, so the choice is repeatable
 _FEWEST_ELEMENTS = 2
-_OF_NO_CELL = ("dW_out", "db_out", "dW_embed")
 
 _Places = dict[tuple[str, int | None], Array]
 """By a block's name and lane, where its elements lie in the flat vector."""
@@ -125,10 +124,9 @@ def _places(run: Iteration) -> _Places:
     """It overwrites the run's gradients to find them out."""
     run.gradients.flat[:] = np.arange(len(run.gradients.flat))
     places = {
-        (name, None if name in _OF_NO_CELL else lane): access.read(run, name, lane, 0, START).astype(int)
-        for lane in range(len(run.network.cells))
-        for name in tensors_of(run.engine, lane)
-        if TENSORS[name].kind == "gradient" and name != "dW"
+        (name, lane if TENSORS[name].of_cell else None): access.read(run, name, lane, 0, START).astype(int)
+        for name, lane in blocks_of(run.engine, "gradient")
+        if name != "dW"
     }
     return dict(sorted(places.items(), key=lambda item: item[0][1] is None))
 

@@ -14,10 +14,10 @@ from lstmdbg.model.schedule import START
 from lstmdbg.model.tape import CellTape
 from lstmdbg.model.tensors import TENSORS, visible_version
 
-_STACKED = ("z", "dz", "W", "dW")
+STACKED = ("z", "dz", "W", "dW")
 _GATE_GRADIENTS = {f"d{gate}_gate": gate for gate in GATES}
 _GATE_BIASES = {f"b_{gate}" for gate in GATES}
-_TERM_AND_PARTNER = {
+TERM_AND_PARTNER = {
     "df_gate": ("c_keep", "c_prev"),
     "di_gate": ("c_write", "g_gate"),
     "dg_gate": ("c_write", "i_gate"),
@@ -31,7 +31,7 @@ def read(run: Iteration, name: str, lane: int, step: int, index: int) -> Array:
         return read_steps(run, name, lane, slice(step, step + 1))[0]
     if kind == "once":
         return np.array(run.grad_norm) if name == "grad_norm" else getattr(run if name == "y_true" else run.head, name)
-    if name in _STACKED:
+    if name in STACKED:
         return np.concatenate([read(run, f"{name}_{gate}", lane, step, index) for gate in GATES])
     part = block(vector(run, kind, index), name.removeprefix("d"), lane)
     if name.removeprefix("d") in _GATE_BIASES:  # two biases act as their sum, and each has the whole gradient
@@ -42,7 +42,7 @@ def read(run: Iteration, name: str, lane: int, step: int, index: int) -> Array:
 def read_steps(run: Iteration, name: str, lane: int, steps: slice) -> Array:
     """A frame tensor over some of its cell's steps: (steps, batch, units)."""
     tape = run.tape.cells[lane]
-    if name in _STACKED:
+    if name in STACKED:
         return np.concatenate([getattr(tape, f"{name}_{gate}")[steps] for gate in GATES], axis=1).swapaxes(1, 2)
     if _is_stored(tape, name):
         return getattr(tape, name)[steps].swapaxes(1, -1)
@@ -58,7 +58,7 @@ def read_steps(run: Iteration, name: str, lane: int, steps: slice) -> Array:
 def write(run: Iteration, name: str, lane: int, step: int, index: int, where: Array, values: Array) -> None:
     """Replace the elements `where` of a tensor, right after the op at `index` has produced it."""
     kind = TENSORS[name].kind
-    if name in _STACKED:
+    if name in STACKED:
         axis = 1 if kind == "frame" else 0
         for gate, part, part_values in zip(GATES, np.split(where, 4, axis), np.split(values, 4, axis), strict=True):
             write(run, f"{name}_{gate}", lane, step, index, part, part_values)
@@ -77,7 +77,7 @@ def write(run: Iteration, name: str, lane: int, step: int, index: int, where: Ar
 
 def edited_elements(tape: CellTape, name: str) -> Array | None:
     """Of a frame tensor, (steps, units, batch); also those that were edited under another name."""
-    if name in _STACKED and any(f"{name}_{gate}" in tape.edited for gate in GATES):
+    if name in STACKED and any(f"{name}_{gate}" in tape.edited for gate in GATES):
         return np.concatenate([tape.edited.get(f"{name}_{gate}", np.zeros(tape.c.shape, bool)) for gate in GATES], 1)
     if name in ("h_prev", "c_prev") and name[0] in tape.edited:
         elements = np.roll(tape.edited[name[0]], 1, axis=0)
@@ -121,7 +121,7 @@ def _derive(run: Iteration, name: str, lane: int, steps: slice) -> Array:
         dh_cell = tape.past_edits("h" if tape.cell.projection is None else "h_cell", tape.dh_cell[steps], steps)
         gradient = dh_cell * tape.c_act[steps]
     else:
-        term, partner = _TERM_AND_PARTNER[name]
+        term, partner = TERM_AND_PARTNER[name]
         gradient = tape.past_edits(term, tape.past_edits("c", tape.dc[steps], steps), steps)
         gradient = gradient * getattr(tape, partner)[steps]
     return np.where(tape.mask[steps, None], gradient, 0)

@@ -23,6 +23,10 @@ class Activation:
     apply: Callable[[Array, Array], object] = field(compare=False)
     slope: Callable[[Array, Array, Array], object] = field(compare=False)
 
+    @property
+    def symbol(self) -> str:
+        return "σ" if self.name == "sigmoid" else self.name
+
     def __call__(self, z: Array) -> Array:
         out = np.empty_like(z)
         with np.errstate(all="ignore"):

@@ -59,13 +59,13 @@ def sum_of_outer_products(left: Array, right: Array, out: Array) -> None:
         np.matmul(left[..., 0].T, right[..., 0], out)
         return
     steps = max(1, _COLUMNS_PER_PRODUCT // left.shape[2])
-    total = _side_by_side(left[:steps]) @ _side_by_side(right[:steps]).T
+    total = _as_columns(left[:steps]) @ _as_columns(right[:steps]).T
     for start in range(steps, len(left), steps):
-        total += _side_by_side(left[start : start + steps]) @ _side_by_side(right[start : start + steps]).T
+        total += _as_columns(left[start : start + steps]) @ _as_columns(right[start : start + steps]).T
     out[...] = total
 
 
-def _side_by_side(frames: Array) -> Array:
+def _as_columns(frames: Array) -> Array:
     """From (time, units, batch) to (units, time * batch). Each unit's batch moves as one element, which is quicker."""
     frames = np.ascontiguousarray(widened(frames))
     batches = frames.view(f"V{frames[0, 0].nbytes}")[..., 0]

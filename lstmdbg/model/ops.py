@@ -28,7 +28,7 @@ def describe_ops(network: Network, lane: int, training: Training) -> dict[str, O
 
 
 def _symbols(cell: Cell) -> dict[str, str]:
-    return {gate: "σ" if each.name == "sigmoid" else each.name for gate, each in cell.activations.items()}
+    return {gate: each.symbol for gate, each in cell.activations.items()}
 
 
 def _forward(cell: Cell) -> dict[str, Op]:

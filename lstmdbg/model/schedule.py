@@ -99,6 +99,9 @@ class Schedule:
     def index_of(self, op: str, lane: int = 0, step: int = 0) -> int:
         return self._by_op[op, lane].index_of(op, step)
 
+    def lanes_of(self, layer: int) -> list[int]:
+        return [lane for lane, (depth, _) in enumerate(self.lanes) if depth == layer]
+
     def step_of(self, lane: int, t: int) -> int:
         """Also the `t` of a step."""
         return self.steps - 1 - t if self.lanes[lane][1] == "reverse" else t

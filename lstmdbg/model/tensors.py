@@ -17,6 +17,11 @@ class Tensor(NamedTuple):
     needs: str = ""  # what a model must have for the tensor to exist
     editable: bool = True
 
+    @property
+    def of_cell(self) -> bool:
+        """Whether each layer and direction has one of its own."""
+        return self.kind != "once" and not self.name.endswith(("_out", "_embed"))
+
 
 _ROLES = {"f": "forget gate", "i": "input gate", "g": "candidate", "o": "output gate"}
 
@@ -100,6 +105,12 @@ def why_absent(engine: Engine, name: str, lane: int) -> str:
 
 def tensors_of(engine: Engine, lane: int) -> list[str]:
     return [name for name in TENSORS if not why_absent(engine, name, lane)]
+
+
+def blocks_of(engine: Engine, kind: str) -> list[tuple[str, int]]:
+    """The names and lanes of the parameters or the gradients. Those of no cell come with every lane."""
+    lanes = range(len(engine.network.cells))
+    return [(name, lane) for lane in lanes for name in tensors_of(engine, lane) if TENSORS[name].kind == kind]
 
 
 def producing_lane(schedule: Schedule, name: str, lane: int) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 
 from lstmdbg.debugger.timeline import Assignment, Patch
 from lstmdbg.debugger.view import View
-from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.tensors import TENSORS
 
@@ -81,10 +80,7 @@ class Sheet:
         return f"{tensor}{index or ''}"
 
     def _frames(self, times: range) -> Array:
-        view, lane = self.view, self.view.place.lane
-        first, last = sorted(view.schedule.step_of(lane, t) for t in (times[0], times[-1]))
-        frames = access.read_steps(view.run, self.name, lane, slice(first, last + 1))[:, self.sample]
-        return view.run.tape.cells[lane].in_time(frames).reshape(len(times), -1).T
+        return self.view.sequence(self.name, times)[self.sample].reshape(len(times), -1).T
 
     def _laid_out(self, whole: Array) -> Array:
         part = whole[self.sample] if self.per_sample and whole.ndim else whole
@@ -102,5 +98,5 @@ def patches(view: View, name: str) -> list[Patch]:
     """The edits that hold now for a tensor that is not per frame."""
     made = view.timeline.edits_in(view.position.iteration)
     held: list[Patch] = [*(e for e in made if isinstance(e, Assignment)), *view.timeline.pins_at(view.position)]
-    shared = TENSORS[name].kind == "once" or name.endswith(("_out", "_embed"))
+    shared = not TENSORS[name].of_cell
     return [e for e in held if e.name == name and e.position <= view.position and (shared or e.lane == view.place.lane)]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from lstmdbg.debugger.control import Control
 from lstmdbg.debugger.session import Session
 from lstmdbg.debugger.timeline import BEGINNING
 from lstmdbg.explain.compare.conventions import OURS, Convention, conventions
@@ -41,20 +40,19 @@ def compare(session: Session, arrays: Mapping[str, Any]) -> Comparison:
     arrays = by_name(arrays)
     replica = Replica.of(session.side_view(session.timeline, BEGINNING))
     with np.errstate(all="ignore"):
-        found = _compare(replica, arrays, session.control)
+        found = _compare(replica, arrays)
         loss = _OTHER_LOSS.get(replica.training.loss) if session.engine.trains else None
         # No factor on the gradients gives the weights after the update, so those need a run with the other loss.
         updated = any(row.gap and row.given.kind == "parameter" for row in found.rows)
         if loss and updated and not found.causes:
-            other = _compare(replace(replica, training=replace(replica.training, loss=loss)), arrays, session.control)
+            other = _compare(replace(replica, training=replace(replica.training, loss=loss)), arrays)
             if other.first is None or other.causes:
                 return replace(found, other_loss=(loss, other.causes[0].cause if other.causes else None))
     return found
 
 
-def _compare(replica: Replica, arrays: Mapping[str, Any], control: Control) -> Comparison:
+def _compare(replica: Replica, arrays: Mapping[str, Any]) -> Comparison:
     """Our side runs in float64, so that only their rounding counts."""
-    control.check()
     exact = replace(replica, dtype=np.float64)
     run = exact.finished()
     given, notes = read_given(arrays, run)
@@ -74,7 +72,7 @@ def _compare(replica: Replica, arrays: Mapping[str, Any], control: Control) -> C
     way, causes, tried = known or OURS, list[Hypothesis](), 0
     scaled = replace(found, rows=[row_of(each.times(way.factor), run, rounded) for each in given], factor=None)
     if scaled.first:
-        fits, tried = find_causes(exact, run, scaled.rows, [OURS] if known else usual, rounded is not run, control)
+        fits, tried = find_causes(exact, run, scaled.rows, [OURS] if known else usual, rounded is not run)
         if not fits:
             return replace(found if way.setting or way is OURS else replace(scaled, convention=way), tried=tried)
         causes, way = [cause for cause, _ in fits], known or fits[0][1]

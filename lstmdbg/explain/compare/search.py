@@ -7,7 +7,6 @@ from itertools import product
 
 import numpy as np
 
-from lstmdbg.debugger.control import Control
 from lstmdbg.explain.compare.backward_slips import backward_slips
 from lstmdbg.explain.compare.conventions import Convention
 from lstmdbg.explain.compare.forward_slips import forward_slips, state_resets
@@ -32,7 +31,7 @@ _STEP_BY_STEP = ("f_gate", "i_gate", "g_gate", "o_gate", "c", "h")
 
 
 def find_causes(
-    replica: Replica, right: Iteration, rows: list[Row], ways: list[Convention], is_coarse: bool, control: Control
+    replica: Replica, right: Iteration, rows: list[Row], ways: list[Convention], is_coarse: bool
 ) -> tuple[list[tuple[Hypothesis, Convention]], int]:
     """For each cause that fits, a hypothesis and one of `ways`; and the number tried.
 
@@ -62,7 +61,7 @@ def find_causes(
 
     causes: dict[str, tuple[Hypothesis, Convention]] = {}
     for done, hypothesis in enumerate(hypotheses):
-        control.report("testing causes", done, len(hypotheses))
+        replica.control.report("testing causes", done, len(hypotheses))
         if hypothesis.cause not in causes and (found := fitting(replace(hypothesis, changes=[*hypothesis.changes]))):
             causes[hypothesis.cause] = hypothesis, found[0]
             if not thorough:

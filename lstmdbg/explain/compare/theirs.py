@@ -180,8 +180,7 @@ def _in_cells(
                 parts = zip(cells, array.reshape(stacked).astype(float), strict=True)
                 yield from (Given(key, name, lane, part, step=last) for lane, part in parts)
                 return
-    of_cell = TENSORS[name].kind != "once" and not name.endswith(("_out", "_embed"))
-    if of_cell and top and not layer and name not in _OF_FIRST_LAYER:
+    if TENSORS[name].of_cell and top and not layer and name not in _OF_FIRST_LAYER:
         notes.append(f"{key} is read as the top layer's; {key.removesuffix('_reverse')}_l0 would be the first's.")
     forms: list[tuple[list[tuple[int, ...]], list[int | None]]] = [] if is_final else [(shapes, [None, None])]
     if name in ("h", "c"):

@@ -11,9 +11,7 @@ from lstmdbg.model import access
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.network import GATES
 from lstmdbg.model.schedule import START
-from lstmdbg.model.tensors import TENSORS, tensors_of
-
-_TERM_AND_PARTNER = {"f": ("c_keep", "c_prev"), "i": ("c_write", "g_gate"), "g": ("c_write", "i_gate")}
+from lstmdbg.model.tensors import blocks_of
 
 
 def backward_rule(site: Site) -> Rule:
@@ -75,7 +73,7 @@ def _incoming(site: Site) -> Rule:
 
 def _from_above(site: Site, final: bool) -> list[Terms]:
     run, (sample, unit), last = site.run, site.element.where, site.run.schedule.steps - 1
-    layer, lanes = run.network.layers[site.depth], site.lanes_of(site.depth)
+    layer, lanes = run.network.layers[site.depth], site.run.schedule.lanes_of(site.depth)
     t = last if final else last - site.t if layer.flip_output else site.t
     if not final and site.is_padding and not (layer.hold_output and site.tape.mask[: site.step, sample].any()):
         return []
@@ -89,7 +87,7 @@ def _from_above(site: Site, final: bool) -> list[Terms]:
             return []
         merge = [site.take("h", step=step, lane=other) if layer.merge == "mul" else constant("1/2", 0.5)]
     groups = []
-    for lane in site.lanes_of(site.depth + 1):
+    for lane in site.run.schedule.lanes_of(site.depth + 1):
         above: Any = {"step": run.schedule.step_of(lane, t), "lane": lane}
         dropout = [site.take("dropout_mask", sample, unit, **above)] * (site.depth + 1 in run.dropout_masks)
         live = site.unedited("x", sample, unit, **above)
@@ -150,7 +148,7 @@ def _peeps(site: Site, gates: str) -> list[Terms]:
 def _through_gate(site: Site, gate: str) -> Rule:
     """The gradient on a gate or, with one factor more, on its pre-activation."""
     h, on_gate = _output_name(site), f"d{gate}_gate"
-    term, partner = _TERM_AND_PARTNER.get(gate, (h, "c_act"))
+    term, partner = access.TERM_AND_PARTNER.get(on_gate, (h, "c_act"))
     names, edits = ([f"d{h}", partner], [h]) if gate == "o" else (["dc", partner], ["c", term])
     if site.element.name == on_gate:
         return Rule(" * ".join(names), [products(*map(site.take, names), live=_passes(site, *edits))])
@@ -216,7 +214,7 @@ def _of_embedding(site: Site) -> Rule:
     samples, times = np.nonzero((run.inputs == token) & (True if run.mask is None else run.mask))
     if not len(samples):
         return Rule("", note=f"token {token} is not in this batch")
-    for lane in site.lanes_of(0):
+    for lane in site.run.schedule.lanes_of(0):
         steps: Any = {"step": run.tape.cells[lane].in_time(np.arange(run.schedule.steps))[times], "lane": lane}
         groups.append(
             products(site.take("dx", samples, unit, **steps), live=site.unedited("x", samples, unit, **steps))
@@ -226,12 +224,11 @@ def _of_embedding(site: Site) -> Rule:
 
 def _grad_norm(site: Site) -> Rule:
     run, squares = site.run, {}
-    for lane, cell in enumerate(run.network.cells):
-        for name in tensors_of(run.engine, lane):
-            if TENSORS[name].kind == "gradient" and name != "dW":
-                block = access.read(run, name, lane, 0, START).astype(float)
-                copies = len(cell.biases) if name[:-1] == "db_" else 1  # each of two biases has the whole gradient
-                squares[site.near(name, standing_out(block), lane=lane)] = copies * np.vdot(block, block)
+    for name, lane in blocks_of(run.engine, "gradient"):
+        if name != "dW":
+            block, biases = access.read(run, name, lane, 0, START).astype(float), run.network.cells[lane].biases
+            copies = len(biases) if name[:-1] == "db_" else 1  # each of two biases has the whole gradient
+            squares[site.near(name, standing_out(block), lane=lane)] = copies * np.vdot(block, block)
     terms = [products(constant(f"norm({each.name})²", square, each)) for each, square in squares.items()]
     return Rule("sqrt(Σ gradient²)", terms, "sqrt")
 

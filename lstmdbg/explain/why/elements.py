@@ -16,7 +16,6 @@ from lstmdbg.model.schedule import START
 from lstmdbg.model.tensors import TENSORS
 
 Index = tuple[int, ...]
-_OF_NO_CELL = ("W_out", "b_out", "W_embed")
 
 
 class Element(NamedTuple):
@@ -36,12 +35,12 @@ class Element(NamedTuple):
 
     @property
     def has_cell(self) -> bool:
-        return self.kind != "once" and self.name.removeprefix("d") not in _OF_NO_CELL
+        return TENSORS[self.name].of_cell
 
 
 def element_of(run: Iteration, name: str, lane: int, step: int, where: Index) -> Element:
     """Each number has one name: `c_prev` is an earlier `c`, and a column of `z` is one of `z_f` ... `z_o`."""
-    if name in ("z", "dz", "W", "dW"):
+    if name in access.STACKED:
         axis = name.endswith("z")
         gate, unit = divmod(where[axis], run.network.cells[lane].hidden)
         name, where = f"{name}_{GATES[gate]}", (*where[:axis], unit, *where[axis + 1 :])
@@ -159,8 +158,4 @@ class Site:
         return ~stopped
 
     def symbol(self, gate: str) -> str:
-        name = self.cell.activations[gate].name
-        return "σ" if name == "sigmoid" else name
-
-    def lanes_of(self, depth: int) -> list[int]:
-        return [lane for lane, (level, _) in enumerate(self.run.schedule.lanes) if level == depth]
+        return self.cell.activations[gate].symbol

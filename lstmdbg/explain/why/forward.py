@@ -109,7 +109,7 @@ def _from_data(site: Site, role: str, t: int, column: int, raw: float) -> Rule:
 
 def output_of(site: Site, depth: int, times: object, units: object, samples: object) -> Operand:
     """Elements of what a layer hands up. A head that reads once reads the last time."""
-    run, layer, lanes = site.run, site.run.network.layers[depth], site.lanes_of(depth)
+    run, layer, lanes = site.run, site.run.network.layers[depth], site.run.schedule.lanes_of(depth)
     final, last = run.network.readout == "final" and layer is run.network.layers[-1], run.schedule.steps - 1
     t, unit, sample = np.atleast_1d(*np.broadcast_arrays(*map(np.asarray, (times, units, samples))))
     values = layer_output(layer, run.tape.layers[depth], final)[t * (not final), unit, sample].astype(float)

@@ -11,6 +11,7 @@ from lstmdbg.debugger.view import View
 from lstmdbg.explain.why.backward import backward_rule, left_by
 from lstmdbg.explain.why.elements import Element, Index, Rule, Site, Term, value_of
 from lstmdbg.explain.why.forward import forward_rule
+from lstmdbg.model.access import STACKED
 from lstmdbg.model.arrays import Array
 from lstmdbg.model.iteration import Iteration
 from lstmdbg.model.network import GATES
@@ -59,12 +60,9 @@ class Tracer:
 
     def edit_of(self, element: Element) -> str:
         """The text of the edit that put the value there, if one did."""
-        timeline, position = self.view.timeline, element.position
+        timeline, at = self.view.timeline, element.position
         for edit in reversed(timeline.edits):
             if isinstance(edit, Patch) and self._covers(edit, element):
-                at = position
-                if edit.name == "dz":  # it is edited once its last block is there
-                    at = at._replace(op=self.view.schedule.index_of("dz_g", element.lane, element.step))
                 if isinstance(edit, Pin):
                     held = [*timeline.pins_at(at), *timeline.pins_at(at._replace(op=at.op - 1))]
                     if edit in held and edit.first <= at:
@@ -75,7 +73,7 @@ class Tracer:
 
     def _covers(self, edit: Patch, element: Element) -> bool:
         name, where, lanes = edit.name, edit.where, self.view.schedule.lanes
-        if name in ("z", "dz", "W", "dW") and element.name in [f"{name}_{gate}" for gate in GATES]:
+        if name in STACKED and element.name in [f"{name}_{gate}" for gate in GATES]:
             name, where = element.name, np.split(where, 4, int(name.endswith("z")))[GATES.index(element.name[-1])]
         if name == f"{element.name}_prev" and name[0] != "d" and isinstance(edit, Pin):
             name = element.name if element.step + 1 < self.view.schedule.steps else name

@@ -27,6 +27,6 @@ class Picker(Panel, can_focus=True):
     def action_lane(self, layers: int, directions: int) -> None:
         lanes, place = self.scene.view.schedule.lanes, self.scene.picked.place
         layer = (place.layer + layers) % (lanes[-1][0] + 1)
-        within = [lane for lane, (depth, _) in enumerate(lanes) if depth == layer]
+        within = self.scene.view.schedule.lanes_of(layer)
         self.scene.lane = within[((place.direction == "reverse") + directions) % len(within)]
         self.act(("redraw",))

@@ -109,8 +109,7 @@ class OverSteps(Picker):
         return self.scene.moment, view.place.lane, self.scene.sample, view.computed_times(self.last)
 
     def values(self, view: View, name: str, times: range) -> Array:
-        skipped = times.start - view.computed_times(name).start
-        return view.sequence(name)[self.scene.sample, skipped : skipped + len(times)]
+        return view.sequence(name, times)[self.scene.sample]
 
 
 class Flow(OverSteps):

@@ -82,12 +82,10 @@ class Timeline(Panel):
 
     def _marks(self) -> Iterator[tuple[Position, tuple[str, str]]]:
         session = self.scene.session
-        edits = session.timeline.edits
         yield from ((position, _HIT) for position in session.branch.hits)
-        yield from ((edit.position, _EDIT) for edit in edits)
+        yield from ((edit.position, _EDIT) for edit in session.timeline.edits)
         for branch in session.branches:
-            parting = [edit.position for edit in branch.timeline.edits if edit not in edits]
-            yield from ((position, _BRANCH) for position in parting[:1])
+            yield from ((edit.position, _BRANCH) for edit in branch.timeline.edits_not_in(session.timeline)[:1])
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         self._dragged = min(event.y, 1)
